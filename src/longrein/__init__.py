@@ -1,0 +1,1 @@
+"""Reinforcement learning for simulators that own their loop."""

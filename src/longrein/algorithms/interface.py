@@ -1,0 +1,54 @@
+"""What a trial needs from an algorithm."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from longrein.ledger.records import Step
+
+Arrays = dict[str, NDArray[Any]]
+
+
+class Progress(NamedTuple):
+    """How far the trial had come when a batch was cut. Schedules read it."""
+
+    timesteps: int
+    fraction: float | None
+    """Of `stop.steps`, or None without that rule."""
+
+
+class Intake(NamedTuple):
+    """Which steps an algorithm takes, and how many at a time."""
+
+    steps_per_update: int
+    updates_per_iteration: int
+    takes_logged: bool
+    """Whether it can learn from actions that someone else chose."""
+    max_staleness: int | None
+    """A step chosen more versions ago than this is dropped. None for off-policy learners."""
+    update_every_seconds: float | None = None
+    """If set, a partial batch is cut after this long."""
+
+
+class Algorithm(Protocol):
+    """Learns one policy. Only one thread at a time calls it."""
+
+    def graph(self) -> bytes:
+        """The ONNX model that acts. It never changes; its weights are among its inputs."""
+
+    def weights(self) -> Arrays:
+        """The graph's current weights, normalisers included, by input name."""
+
+    def update(self, steps: list[Step], settings: Any, progress: Progress) -> dict[str, float]:
+        """Learn from ready steps under the settings as they now stand; returns what to log.
+
+        The steps are in the order in which they became ready, and at most `steps_per_update`.
+        """
+
+    def state(self) -> Arrays:
+        """Everything that learning depends on: weights, optimiser, normalisers, random state."""
+
+    def restore(self, state: Arrays) -> None:
+        """Take over a state, from a checkpoint or from another trial."""

@@ -1,0 +1,1 @@
+"""Events in; steps and finished episodes out. No I/O."""

@@ -1,0 +1,1 @@
+"""Reducing metrics, log sinks and the recorder."""
