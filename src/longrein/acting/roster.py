@@ -25,6 +25,8 @@ class PolicySpaces(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=Tru
     agents: list[str] = []
     state: Space | None = None
     """What a centralised critic sees, if the simulator sends a global state."""
+    state_is_team: bool = False
+    """The state is not sent: it lists the observations of the policy's agents in the same call."""
 
 
 class Layout(msgspec.Struct, forbid_unknown_fields=True):
@@ -56,6 +58,7 @@ class Roster:
         self.layout = layout
         self.roles = {name: Role(name, spaces) for name, spaces in layout.policies.items()}
         self.sole = None if layout.multi_agent else next(iter(self.roles.values()))
+        self.centralised = [role for role in self.roles.values() if role.states]
         self._matched: dict[str, Role] = {SOLE_AGENT: self.sole} if self.sole else {}
 
     def role_of(self, agent: str) -> Role:

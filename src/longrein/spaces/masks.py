@@ -26,8 +26,11 @@ class MaskCodec:
         self.size = sum(sizes)
         self._spans = [(end - size, end) for size, end in zip(sizes, accumulate(sizes))]
 
-    def pack(self, mask: Any, name: str) -> bytes:
-        """A flat mask, or one nested like the action space with None for an unmasked part."""
+    def pack(self, mask: Any, name: str, final: bool = False) -> bytes | None:
+        """A flat mask, or one nested like the action space with None for an unmasked part.
+
+        A `final` mask, from an ending, may leave no action legal, and then counts as no mask.
+        """
         if not self.size:
             raise CallRefused(f"{name}: this action space has no discrete choices to mask")
         row = mask if type(mask) is bytes else _flatten(self._actions.space, mask, name)
@@ -35,6 +38,8 @@ class MaskCodec:
             raise refusal(name, f"{self.size} values of 0 or 1", shown(list(row[:9])))
         for start, end in self._spans:
             if row.find(1, start, end) < 0:
+                if final:
+                    return None
                 raise refusal(
                     name, "at least one legal action", f"only 0s from {start} to {end - 1}"
                 )

@@ -1,0 +1,1 @@
+"""Messages between simulators and the server, and their encodings."""
