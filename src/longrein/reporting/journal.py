@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from longrein.errors import StorageError
-from longrein.ledger.records import EpisodeRecord
+from longrein.ledger.records import EpisodeRecord, LifeRecord
 from longrein.reporting.files import Appender
 from longrein.reporting.frames import frame, read_frames
 
@@ -21,7 +21,8 @@ class Ended(msgspec.Struct, tag=1, array_like=True):
 
     iteration: int
     time: float
-    record: EpisodeRecord
+    record: list[Any]
+    """As `packed` gives it."""
     recorded: bool
 
 
@@ -86,6 +87,30 @@ class Journal:
 
     def close(self) -> None:
         self._file.close()
+
+
+def packed(r: EpisodeRecord, histograms: bool = True) -> list[Any]:
+    """A record as it is stored: without its fields' names, which would treble its size."""
+    lives = [
+        (
+            x.agent,
+            x.policy,
+            x.life,
+            x.steps,
+            x.reward,
+            x.metrics,
+            x.histograms if histograms else {},
+        )
+        for x in r.lives
+    ]
+    rest = r.training, r.timesteps, r.metrics, r.histograms if histograms else {}
+    return [r.id, r.serial, r.status, r.length, r.reward, lives, *rest]
+
+
+def unpacked(fields: list[Any]) -> EpisodeRecord:
+    record = EpisodeRecord(*fields)
+    record.lives = [LifeRecord(*life) for life in fields[5]]
+    return record
 
 
 def as_builtin(value: Any) -> Any:

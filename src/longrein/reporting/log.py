@@ -20,7 +20,7 @@ from longrein.errors import StorageError
 from longrein.ledger.records import EpisodeRecord, Layout, Medium, Step
 from longrein.reporting import files
 from longrein.reporting.board import EVENT_FILES, Board
-from longrein.reporting.journal import Ended, Journal, Reported, Shown, as_builtin
+from longrein.reporting.journal import Ended, Journal, Reported, Shown, as_builtin, packed, unpacked
 from longrein.reporting.media import file_name, write_medium
 from longrein.reporting.reducing import Figures, Keys, Tally, mean
 from longrein.reporting.sheets import Sheets, write_running
@@ -106,20 +106,19 @@ class TrialLog:
         Once this returns, the episode survives a killed process. If it raises, nothing changed.
         """
         with self._lock:
-            entry = Ended(self.iteration + 1, time.time(), record, steps is not None)
+            entry = Ended(self.iteration + 1, time.time(), packed(record), steps is not None)
             if steps is None:
                 self._steps.discard(record.serial)
                 self._journal.add(entry)
             else:
-                self._steps.add(record, steps)
+                self._steps.add(record.serial, entry.record, steps)
                 try:
                     self._journal.add(entry)
                 except StorageError:
                     self._steps.retract()
                     raise
                 self._steps.confirm(record.serial)
-            figures = self._count(record)
-            self._waiting.append(partial(self._show_episode, entry, figures, self.episodes))
+            self._waiting.append(self._count(record, entry))
 
     def media(self, serial: int, episode_id: str, medium: Medium, timesteps: int) -> None:
         medium = msgspec.structs.replace(medium, array=np.array(medium.array))
@@ -181,7 +180,8 @@ class TrialLog:
             with self._flushing, self._lock:
                 self._journal.close()
 
-    def _count(self, record: EpisodeRecord) -> Figures | None:
+    def _count(self, record: EpisodeRecord, entry: Ended) -> Callable[[], None]:
+        """Bring the counters up to date, and return the call that shows the episode."""
         self._statuses[record.status] += 1
         self.has_unreported = True
         self.timesteps = max(self.timesteps, record.timesteps)
@@ -189,23 +189,32 @@ class TrialLog:
         for life in record.lives:
             if life.life >= self.next_life:
                 self.next_life = life.life + 1
-        if record.status != "completed":
-            return None
-        self._recent.append(record.reward)
-        figures = Figures(record, self._keys)
-        self._tally.add(figures)
-        return figures
+        figures = None
+        if record.status == "completed":
+            self._recent.append(record.reward)
+            figures = Figures(record, self._keys)
+            self._tally.add(figures)
+        return partial(
+            self._show_episode, record, entry.iteration, entry.time, figures, self.episodes
+        )
 
     def _note_result(self, result: dict[str, Any]) -> None:
         self.last_result = result
         self.timesteps = max(self.timesteps, result.get("timesteps_total") or 0)
         self.seconds = max(self.seconds, result.get("time_total_s") or 0.0)
 
-    def _show_episode(self, entry: Ended, figures: Figures | None, number: int) -> None:
+    def _show_episode(
+        self,
+        record: EpisodeRecord,
+        iteration: int,
+        when: float,
+        figures: Figures | None,
+        number: int,
+    ) -> None:
         self._entries += 1
-        self._sheets.episode(entry)
+        self._sheets.episode(record, iteration)
         if figures and self._entries > self._shown.entries:
-            self._board.episode(figures, number, entry.time)
+            self._board.episode(figures, number, when)
 
     def _show_result(self, entry: Reported) -> None:
         self._entries += 1
@@ -254,7 +263,7 @@ class TrialLog:
             if isinstance(entry, Ended):
                 close_iterations(entry.iteration - 1)
                 recorded += entry.recorded
-                self._show_episode(entry, self._count(entry.record), self.episodes)
+                self._count(unpacked(entry.record), entry)()
             elif isinstance(entry, Reported):
                 close_iterations(entry.result["training_iteration"])
                 unwritten.pop(entry.result["training_iteration"], None)

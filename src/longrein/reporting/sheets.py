@@ -10,7 +10,7 @@ import msgspec
 from longrein.ledger.records import EpisodeRecord
 from longrein.reporting.csv_table import CsvTable, cell, write_csv
 from longrein.reporting.files import append, replacing, storing
-from longrein.reporting.journal import Ended, as_builtin
+from longrein.reporting.journal import as_builtin
 
 METRIC = "custom_metrics/"
 _EPISODES = "episode_id iteration status length reward training timesteps_total serial"
@@ -30,8 +30,7 @@ class Sheets:
         with replacing(self._results):
             pass
 
-    def episode(self, entry: Ended) -> None:
-        record, iteration = entry.record, entry.iteration
+    def episode(self, record: EpisodeRecord, iteration: int) -> None:
         name, status, serial = cell(record.id), record.status, record.serial
         self._episodes.add(
             f"{name},{iteration},{status},{record.length},{record.reward},"

@@ -18,10 +18,10 @@ from typing import Any
 import msgspec
 
 from longrein.errors import StorageError
-from longrein.ledger.records import EpisodeRecord, Layout, Step
+from longrein.ledger.records import Layout, Step
 from longrein.reporting.files import Appender, append, storing
 from longrein.reporting.frames import frame, read_frames
-from longrein.reporting.journal import HEADER, as_builtin, read_journal
+from longrein.reporting.journal import HEADER, as_builtin, read_journal, unpacked
 from longrein.reporting.step_rows import as_rows
 
 SEGMENT_BYTES = 2**25
@@ -29,7 +29,7 @@ SEGMENT_BYTES = 2**25
 # One for all trials, so that a large population needs no more memory than one conversion does.
 _CONVERTER = ThreadPoolExecutor(1, "longrein-recorder")
 _encode = msgspec.msgpack.Encoder(enc_hook=as_builtin).encode
-_EPISODES = msgspec.msgpack.Decoder(tuple[EpisodeRecord, bool, list[Any]])
+_EPISODES = msgspec.msgpack.Decoder(tuple[list[Any], bool, list[Any]])
 
 
 class StepJournal:
@@ -63,9 +63,9 @@ class StepJournal:
             with storing(self._directory):
                 self._spill_path(serial).unlink()
 
-    def add(self, record: EpisodeRecord, steps: list[Step]) -> None:
-        """Follow this with `confirm` or `retract`."""
-        data = frame(_encode((record, record.serial in self._spilled, as_rows(steps))))
+    def add(self, serial: int, record: list[Any], steps: list[Step]) -> None:
+        """Take a packed record and its last steps. Follow this with `confirm` or `retract`."""
+        data = frame(_encode((record, serial in self._spilled, as_rows(steps))))
         if self._segment is None:
             self._segment = Appender(self._directory / f"steps-{self._episodes:010d}")
             self._first, self._bytes = self._episodes, 0
@@ -112,7 +112,8 @@ class StepJournal:
             path = part_path(self._recording, _number(segment))
             with Part(path, layout, self._directory / "part.tmp") as part:
                 for payload in islice(payloads, episodes):
-                    record, spilled, rows = _EPISODES.decode(payload)
+                    fields, spilled, rows = _EPISODES.decode(payload)
+                    record = unpacked(fields)
                     if spilled:
                         spills.append(self._spill_path(record.serial))
                         for chunk, _ in read_frames(spills[-1]):
