@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
@@ -41,6 +41,8 @@ class PPOSettings(
     """The weight of the critic's loss."""
     max_grad_norm: Positive = 0.5
     """Longer gradients are scaled down to this length."""
+    critic: Literal["own", "central"] = "own"
+    """A "central" critic also sees the global state, or else the teammates' observations."""
     max_staleness: Annotated[int, msgspec.Meta(ge=0)] = 50
     """A step chosen more updates ago than this is dropped."""
     update_every_seconds: Positive | None = None
