@@ -24,7 +24,7 @@ MOST_GROWTH = 1.5
 
 
 def record(serial, length, metrics=None):
-    life = LifeRecord(SOLE_AGENT, SOLE_POLICY, serial, length, float(length))
+    life = LifeRecord(SOLE_AGENT, SOLE_POLICY, 0, length, float(length))
     facts = str(serial), serial, "completed", length, float(length), [life]
     return EpisodeRecord(*facts, timesteps=(serial + 1) * length, metrics=metrics or {})
 

@@ -204,6 +204,7 @@ def test_early_rewards_and_episodes_without_steps_come_back(tmp_path):
     layout = LAYOUTS["one agent"]
     record, steps = play(layout, 1, 2, np.random.default_rng(4))
     record.lives[0].reward += 5
+    record.reward += 5
     record.status = "abandoned"
     record_all(
         tmp_path, layout, [(EpisodeRecord("x", 0, "empty", 0, 0.0, []), []), (record, steps)]
@@ -217,7 +218,7 @@ def test_early_rewards_and_episodes_without_steps_come_back(tmp_path):
 def test_shortcuts_are_refused_where_there_are_several_agents(tmp_path):
     layout = LAYOUTS["other types"]
     record_all(tmp_path, layout, [play(layout, 0, 4, np.random.default_rng(5))])
-    with pytest.raises(LongreinError, match=r"2 agents: use episode.agents\[id\].obs"):
+    with pytest.raises(LongreinError, match="no single agent: use episode.agents"):
         _ = next(read_episodes(tmp_path)).obs
 
 

@@ -239,7 +239,7 @@ def test_media_keep_every_value_and_replace_nothing(tmp_path, shape, dtype, suff
 
 def test_a_plain_log_loads_nothing_heavy(tmp_path):
     code = (
-        "import sys, pathlib, longrein.reporting.log as log, longrein.reporting.console as console\n"
+        "import sys, pathlib, longrein.reporting.log as log, longrein.reporting.console\n"
         "log.TrialLog(pathlib.Path(sys.argv[1]), {}).close()\n"
         "assert not {'pyarrow', 'PIL', 'rich', 'jax', 'pandas'} & sys.modules.keys()"
     )

@@ -15,10 +15,11 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from longrein.errors import StorageError
-from longrein.ledger.records import EpisodeRecord, Layout, Roster
-from longrein.reporting.columns import as_numpy, codecs_of, fill, is_shared, numbers, validity
+from longrein.ledger.records import EpisodeRecord, Layout
+from longrein.reporting.columns import as_numpy, fill, numbers, validity
 from longrein.reporting.journal import unpacked
 from longrein.reporting.recorder import EPISODES_KEY, LAYOUT_KEY, PARTS, VERSION, VERSION_KEY
+from longrein.reporting.row_groups import Schema
 from longrein.reporting.tables import trial_folders
 
 _INDEX = msgspec.json.Decoder(list[tuple[int, list[Any]]])
@@ -55,9 +56,7 @@ class RecordingFile:
             if version != str(VERSION):
                 raise ValueError(f"expected format version {VERSION}, got {version[:20]}")
             self.layout = msgspec.json.decode(self._footer[LAYOUT_KEY], type=Layout)
-        self.codecs = {name: codecs_of(role) for name, role in Roster(self.layout).roles.items()}
-        roles = list(self.codecs.values())
-        self.shared = {column: is_shared(column, roles) for column in set().union(*roles)}
+        self.schema = Schema(self.layout)
 
     def index(self) -> Iterator[tuple[EpisodeRecord, int]]:
         """Each episode's record, with its number of rows."""
@@ -157,12 +156,12 @@ class Block:
         """A policy's rows of a nested column, in its codec's dtype, with zeros for null."""
         table: NDArray[Any] | None = self._cache.get((column, policy))
         if table is None:
-            codec, array = self.file.codecs[policy][column], self._array(column)
+            codec, array = self.file.schema.codecs[column][policy], self._array(column)
             own = self.owned(policy)
             present = self.present(column)[own]
             table = np.zeros(np.count_nonzero(present), codec.dtype)
             if len(table):
-                array = array if self.file.shared[column] else array.field(policy)
+                array = array if self.file.schema.shared[column] else array.field(policy)
                 with _reading(self.file.path):
                     whole = len(table) == self.size
                     fill(codec.space, array if whole else array.take(numbers(own[present])), table)

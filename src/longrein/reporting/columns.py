@@ -13,36 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from longrein.ledger.records import Role
-from longrein.spaces import Box, Codec, Dict, Sequence, Space, Tuple, codec_for
-
-NESTED = {
-    "obs": "obs",
-    "action": "action",
-    "next_obs": "next_obs",
-    "action_mask": "mask",
-    "next_action_mask": "next_mask",
-    "state": "state",
-    "next_state": "next_state",
-}
-"""The columns that hold a space's values, each with the field of a step that fills it."""
-
-
-def codecs_of(role: Role) -> dict[str, Codec]:
-    """The codec of each nested column that this policy can fill."""
-    codecs = {"obs": role.observations, "action": role.actions, "next_obs": role.observations}
-    if role.masks.size:
-        mask = codec_for(Box((role.masks.size,), 0, 1, "bool"))
-        codecs |= {"action_mask": mask, "next_action_mask": mask}
-    if role.states:
-        codecs |= {"state": role.states, "next_state": role.states}
-    return codecs
-
-
-def is_shared(column: str, roles: Values[dict[str, Codec]]) -> bool:
-    """Whether all policies' values have one Arrow type. If not, each policy has its own field."""
-    codecs = [role[column] for role in roles if column in role]
-    return len({nested(codec.space, np.zeros(0, codec.dtype)).type for codec in codecs}) == 1
+from longrein.spaces import Dict, Sequence, Space, Tuple
 
 
 def nested(space: Space, table: NDArray[Any]) -> Any:

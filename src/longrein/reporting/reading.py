@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,34 +15,33 @@ from numpy.typing import NDArray
 from longrein.errors import LongreinError, StorageError
 from longrein.ledger.records import EpisodeRecord, Layout, LifeRecord, Step
 from longrein.reporting.blocks import Block, RecordingFile, recording_files
-from longrein.reporting.columns import NESTED
-from longrein.reporting.step_rows import FIELDS, decode_info
+from longrein.reporting.infos import decode_info
+from longrein.reporting.row_groups import NESTED
 from longrein.spaces import Dict, Sequence, Space, Tuple
 
+_FLAT = (
+    "agent", "policy", "life", "index", "t", "version",
+    "reward", "logp", "time", "elapsed", "terminated", "truncated",
+)  # fmt: skip
 
-class AgentSteps:
+
+class _Arrays:
     """One agent's steps in an episode, over all its lives, along each array's first axis.
 
     Dict and tuple spaces give dicts and tuples of arrays. A sequence gives
     {"count": ..., "items": ...}, padded with zeros.
     """
 
-    __slots__ = ("_block", "_rows", "lives")
-
-    def __init__(self, block: Block, rows: slice | NDArray[Any], lives: list[LifeRecord]) -> None:
-        self._block, self._rows, self.lives = block, rows, lives
-
-    def __len__(self) -> int:
-        return len(self.rewards)
+    _block: Block
+    _own: slice | NDArray[Any] | None
+    """The agent's rows in the block. None where there is no one agent."""
+    lives: list[LifeRecord]
+    total_reward: float
+    """With what came before the first action."""
 
     @property
     def policy(self) -> str:
-        return self.lives[0].policy
-
-    @property
-    def total_reward(self) -> float:
-        """With what came before the first action."""
-        return sum(life.reward for life in self.lives)
+        return self.lives[0].policy if self.lives else next(iter(self._block.file.layout.policies))
 
     @property
     def early_reward(self) -> float:
@@ -118,68 +118,59 @@ class AgentSteps:
     def life(self) -> NDArray[np.int64]:
         return self._plain("life")
 
+    @property
+    def _rows(self) -> slice | NDArray[Any]:
+        if self._own is None:
+            raise LongreinError("this episode has no single agent: use episode.agents[id]")
+        return self._own
+
     def _plain(self, column: str) -> NDArray[Any]:
         return self._block.plain(column)[self._rows]
 
     def _nested(self, column: str) -> Any:
-        block, policy = self._block, self.lives[0].policy
-        codec, ranks = block.file.codecs[policy].get(column), block.ranks
+        block, policy, rows = self._block, self.policy, self._rows
+        codec, ranks = block.file.schema.codecs.get(column, {}).get(policy), block.ranks
         if codec is None:
             return None
-        table = block.packed(column, policy)[self._rows if ranks is None else ranks[self._rows]]
+        table = block.packed(column, policy)[rows if ranks is None else ranks[rows]]
         return _tree(codec.space, table) if table.dtype.names else table
 
 
-class Episode:
-    """A recorded episode. With one agent, that agent's arrays are also the episode's own."""
+class AgentSteps(_Arrays):
+    def __init__(self, block: Block, rows: slice | NDArray[Any], lives: list[LifeRecord]) -> None:
+        self._block, self._own, self.lives = block, rows, lives
+        self.total_reward = sum(life.reward for life in lives)
 
-    __slots__ = (
-        "_agents", "_block", "_lives", "_rows",
-        "id", "length", "metrics", "serial", "status", "total_reward", "training",
-    )  # fmt: skip
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+
+class Episode(_Arrays):
+    """A recorded episode. With one agent, that agent's arrays are also the episode's own."""
 
     def __init__(self, record: EpisodeRecord, block: Block, start: int, stop: int) -> None:
         self.id, self.serial, self.status = record.id, record.serial, record.status
         self.length, self.total_reward = record.length, record.reward
         self.training, self.metrics = record.training, record.metrics
-        self._block, self._rows, self._lives = block, slice(start, stop), record.lives
-        self._agents: dict[str, AgentSteps] | None = None
+        self._block, self._span, self.lives = block, slice(start, stop), record.lives
+        several = block.file.layout.multi_agent and len({life.agent for life in self.lives}) != 1
+        self._own = None if several else self._span
 
     def __repr__(self) -> str:
         facts = f"status={self.status!r}, length={self.length}, total_reward={self.total_reward}"
         return f"Episode(id={self.id!r}, {facts})"
 
-    @property
+    @cached_property
     def agents(self) -> dict[str, AgentSteps]:
-        if self._agents is None:
-            lives: dict[str, list[LifeRecord]] = {}
-            for life in self._lives:
-                lives.setdefault(life.agent, []).append(life)
-            rows = (
-                self._rows_by_agent(lives) if len(lives) > 1 else dict.fromkeys(lives, self._rows)
-            )
-            self._agents = {a: AgentSteps(self._block, rows[a], own) for a, own in lives.items()}
-        return self._agents
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(AgentSteps, name):
-            raise AttributeError(f"an episode has no attribute {name!r}")
-        agents = self.agents
-        if len(agents) == 1:
-            return getattr(next(iter(agents.values())), name)
-        layout = self._block.file.layout
-        if agents or layout.multi_agent:
-            raise LongreinError(
-                f"episode {self.id!r} has {len(agents)} agents: use episode.agents[id].{name}"
-            )
-        nobody = LifeRecord("", next(iter(layout.policies)), 0, 0, 0.0)
-        return getattr(AgentSteps(self._block, self._rows, [nobody]), name)
-
-    def _rows_by_agent(self, lives: dict[str, list[LifeRecord]]) -> dict[str, Any]:
+        if self._own is not None and self.lives:
+            return {self.lives[0].agent: AgentSteps(self._block, self._own, self.lives)}
+        lives: dict[str, list[LifeRecord]] = {}
+        for life in self.lives:
+            lives.setdefault(life.agent, []).append(life)
         rows: dict[str, list[int]] = {agent: [] for agent in lives}
-        for row, agent in enumerate(self._block.values("agent")[self._rows], self._rows.start):
+        for row, agent in enumerate(self._block.values("agent")[self._span], self._span.start):
             rows[agent].append(row)
-        return {agent: np.array(own, int) for agent, own in rows.items()}
+        return {a: AgentSteps(self._block, np.array(rows[a], int), lives[a]) for a in lives}
 
 
 def read_episodes(path: str | os.PathLike[str]) -> Iterator[Episode]:
@@ -213,7 +204,7 @@ def _steps_in(path: Path, layout: Layout, infos: bool) -> Iterator[list[Step]]:
 def block_steps(block: Block, infos: bool) -> list[Step]:
     columns: dict[str, list[Any]]
     columns = {field: _packed_rows(block, column) for column, field in NESTED.items()}
-    columns |= {name: block.values(name) for name in FIELDS if name not in (*columns, "info")}
+    columns |= {name: block.values(name) for name in _FLAT}
     if infos:
         columns["info"] = [text and decode_info(text) for text in block.values("info")]
     absent = [None] * block.size
@@ -222,13 +213,11 @@ def block_steps(block: Block, infos: bool) -> list[Step]:
 
 def _packed_rows(block: Block, column: str) -> list[bytes | None]:
     rows, present = np.full(block.size, None, object), block.present(column)
-    for policy, codecs in block.file.codecs.items():
+    for policy, codec in block.file.schema.codecs.get(column, {}).items():
         own = block.owned(policy)
-        if column in codecs and present[own].any():
+        if present[own].any():
             table = block.packed(column, policy).reshape(-1)
-            rows[own] = (
-                table.view(np.uint8).view(f"V{codecs[column].dtype.itemsize}").astype(object)
-            )
+            rows[own] = table.view(np.uint8).view(f"V{codec.dtype.itemsize}").astype(object)
     rows[~present] = None
     packed: list[bytes | None] = rows.tolist()
     return packed

@@ -19,17 +19,17 @@ import msgspec
 
 from longrein.errors import StorageError
 from longrein.ledger.records import Layout, Step
+from longrein.reporting.chunks import Chunk, chunk_of
 from longrein.reporting.files import Appender, append, storing
 from longrein.reporting.frames import frame, read_frames
 from longrein.reporting.journal import HEADER, as_builtin, read_journal, unpacked
-from longrein.reporting.step_rows import as_rows
 
 SEGMENT_BYTES = 2**25
 
 # One for all trials, so that a large population needs no more memory than one conversion does.
 _CONVERTER = ThreadPoolExecutor(1, "longrein-recorder")
 _encode = msgspec.msgpack.Encoder(enc_hook=as_builtin).encode
-_EPISODES = msgspec.msgpack.Decoder(tuple[list[Any], bool, list[Any]])
+_EPISODES = msgspec.msgpack.Decoder(tuple[list[Any], bool, Chunk])
 
 
 class StepJournal:
@@ -56,7 +56,7 @@ class StepJournal:
                 path.unlink()
 
     def spill(self, serial: int, steps: list[Step]) -> None:
-        self._spilled[serial] = append(self._spill_path(serial), frame(_encode(as_rows(steps))))
+        self._spilled[serial] = append(self._spill_path(serial), frame(_encode(chunk_of(steps))))
 
     def discard(self, serial: int) -> None:
         if self._spilled.pop(serial, None):
@@ -65,7 +65,7 @@ class StepJournal:
 
     def add(self, serial: int, record: list[Any], steps: list[Step]) -> None:
         """Take a packed record and its last steps. Follow this with `confirm` or `retract`."""
-        data = frame(_encode((record, serial in self._spilled, as_rows(steps))))
+        data = frame(_encode((record, serial in self._spilled, chunk_of(steps))))
         if self._segment is None:
             self._segment = Appender(self._directory / f"steps-{self._episodes:010d}")
             self._first, self._bytes = self._episodes, 0
@@ -112,13 +112,13 @@ class StepJournal:
             path = part_path(self._recording, _number(segment))
             with Part(path, layout, self._directory / "part.tmp") as part:
                 for payload in islice(payloads, episodes):
-                    fields, spilled, rows = _EPISODES.decode(payload)
+                    fields, spilled, last = _EPISODES.decode(payload)
                     record = unpacked(fields)
                     if spilled:
                         spills.append(self._spill_path(record.serial))
                         for chunk, _ in read_frames(spills[-1]):
-                            part.add(record, msgspec.msgpack.decode(chunk))
-                    part.add(record, rows)
+                            part.add(record, msgspec.msgpack.decode(chunk, type=Chunk))
+                    part.add(record, last)
         del payloads  # Closes the segment, which Windows needs before it can be deleted.
         with storing(segment):
             for path in segment, *spills:

@@ -1,35 +1,15 @@
-"""The recorded part of each step, in a flat list that is quick to store and to cut into columns."""
+"""Infos as JSON text that loses no number."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from longrein.ledger.records import Step
-
-FIELDS = (
-    "agent", "policy", "life", "index", "t", "obs", "mask", "action", "reward", "next_obs",
-    "next_mask", "terminated", "truncated", "info", "logp", "version", "time", "elapsed",
-    "state", "next_state",
-)  # fmt: skip
-
 _ARRAY = "__array__"
-
-
-def as_rows(steps: Iterable[Step]) -> list[Any]:
-    """The FIELDS of one step after another, with each info as JSON."""
-    rows: list[Any] = []
-    for s in steps:
-        rows += (
-            s.agent, s.policy, s.life, s.index, s.t, s.obs, s.mask, s.action, s.reward, s.next_obs,
-            s.next_mask, s.terminated, s.truncated, encode_info(s.info) if s.info else None,
-            s.logp, s.version, s.time, s.elapsed, s.state, s.next_state,
-        )  # fmt: skip
-    return rows
 
 
 def encode_info(info: dict[str, Any]) -> bytes:
