@@ -69,7 +69,9 @@ class Actor:
         self._next_memories = _rows_of(self._outputs.get(names.NEXT_MEMORY))
         self._extras = _prefixed(self._outputs, names.EXTRA)
 
-        self._seed = [int(part) for part in np.ravel(secrets.randbits(53) if seed is None else seed)]
+        self._seed = [
+            int(part) for part in np.ravel(secrets.randbits(53) if seed is None else seed)
+        ]
         noise = _prefixed(self._inputs, names.NOISE)
         self._noise = [NoiseStream(kind, buffer, self._seed) for kind, buffer in noise.items()]
 

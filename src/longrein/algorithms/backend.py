@@ -6,6 +6,7 @@ import os
 import sys
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 
 @cache
@@ -13,10 +14,11 @@ def start_jax() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
-    if jax.config.values["jax_compilation_cache_dir"] is None and (folder := _cache_folder()):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
+    config: Any = jax.config
+    if config.values["jax_compilation_cache_dir"] is None and (folder := _cache_folder()):
+        config.update("jax_compilation_cache_dir", str(folder))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def _cache_folder() -> Path | None:

@@ -56,7 +56,7 @@ def shuffled_minibatches(
     return np.where(order < rows, order, -1).reshape(minibatches, width).astype(np.int32)
 
 
-def _table(rows: list[bytes | None], default: bytes, dtype: Any) -> Any:
+def _table(rows: list[bytes | None], default: bytes, dtype: Any) -> NDArray[Any] | None:
     if not default:
         return None
     return np.frombuffer(b"".join([row or default for row in rows]), dtype).reshape(len(rows), -1)

@@ -10,6 +10,8 @@ import numpy as np
 import optax
 from jax import Array
 
+from longrein.policy.arrays import Tree
+
 _ADAM = optax.scale_by_adam(eps=1e-5)
 
 
@@ -25,6 +27,14 @@ def adam_step(
     gradient *= jnp.minimum(1.0, max_norm / (jnp.sqrt(jnp.square(gradient).sum()) + 1e-12))
     direction, adam = _ADAM.update(gradient, adam)
     return weights - lr * direction, adam
+
+
+def unravelled(weights: Any, like: Tree) -> Tree:
+    """The inverse of `ravel_pytree`, on the host, where it has nothing to compile."""
+    leaves, structure = jax.tree.flatten(like)
+    parts = np.split(np.asarray(weights), np.cumsum([leaf.size for leaf in leaves[:-1]]))
+    tree: Tree = jax.tree.unflatten(structure, [p.reshape(x.shape) for p, x in zip(parts, leaves)])
+    return tree
 
 
 def all_finite(tree: Any) -> bool:

@@ -27,7 +27,7 @@ from longrein.algorithms.batches import (
     vectors_of,
 )
 from longrein.algorithms.interface import Arrays, Progress
-from longrein.algorithms.optimiser import adam_step, all_finite, new_adam
+from longrein.algorithms.optimiser import adam_step, all_finite, new_adam, unravelled
 from longrein.algorithms.returns import ReturnScale, advantages, mean_and_std
 from longrein.algorithms.schedules import value_at
 from longrein.algorithms.settings import PPOSettings
@@ -50,6 +50,10 @@ from longrein.policy.settings import ModelSettings
 
 SEQUENCE_LENGTH = 32
 """How many steps back a memory's gradients reach."""
+_REPORTED = (
+    *("policy_loss", "value_loss", "entropy", "kl", "clip_fraction"),
+    *("explained_variance", "lr", "entropy_coeff"),
+)
 _MOST_IMPORTANCE = 2.0
 _EPOCHS_ROOM = 32
 """The update is compiled for a multiple of this many, so that `epochs` can change."""
@@ -92,14 +96,8 @@ class Batch(NamedTuple):
     logp: Any
     reward: Any
     discount: Any
-    valid: Any
-
-
-class Targets(NamedTuple):
-    anchor_logp: Array
-    importance: Array
-    advantage: Array
-    value: Array
+    count: Any
+    """How many rows are real. The others repeat the last, and weigh nothing."""
 
 
 class Knobs(NamedTuple):
@@ -165,7 +163,7 @@ class PPO:
         self, steps: list[Step], settings: PPOSettings, progress: Progress
     ) -> dict[str, float]:
         state, report = self._learn(steps, settings, progress)
-        if not all_finite((state, report)):
+        if not all_finite((state, list(report.values()))):
             return {"lr": report["lr"], "discarded": 1.0}
         self._state = state
         return report | {"discarded": 0.0}
@@ -192,31 +190,30 @@ class PPO:
         used = len(passes) * len(passes[0])
         order[:used] = np.concatenate(passes)
 
-        lr = value_at(settings.lr, progress.timesteps)
-        knobs = floats(
-            Knobs(
-                lr,
-                settings.gae_lambda,
-                settings.clip,
-                value_at(settings.entropy_coeff, progress.timesteps),
-                settings.value_coeff,
-                settings.max_grad_norm,
-            )
+        knobs = Knobs(
+            value_at(settings.lr, progress.timesteps),
+            settings.gae_lambda,
+            settings.clip,
+            value_at(settings.entropy_coeff, progress.timesteps),
+            settings.value_coeff,
+            settings.max_grad_norm,
         )
+        knobs = Knobs(*floats(knobs))
         scales = (scales_of(normaliser), scales_of(state_normaliser))
         learned = (state.networks, state.adam, state.returns)
         results = learn(*learned, scales, batch, order, np.int32(used), knobs, length=self._length)
-        networks, adam, returns, report = jax.tree.map(np.asarray, results)
+        weights, adam, returns, figures = jax.tree.map(np.asarray, results)
+        networks = unravelled(weights, state.networks)
         random = rng.integers(2**63, size=2)
         state = State(networks, adam, returns, normaliser, state_normaliser, random)
         # Through text, so that the float32 nearest to 0.001 is logged as 0.001.
-        return state, {name: float(str(value)) for name, value in report.items()}
+        return state, {name: float(str(value)) for name, value in zip(_REPORTED, figures)}
 
     def _batch(self, steps: list[Step], settings: PPOSettings) -> Batch:
         role, policy = self._role, self._state.networks.policy
-        valid = np.arange(self._capacity) < len(steps)
+        count = len(steps)
         steps, follows = by_life(steps)
-        padding = self._capacity - len(steps)
+        padding = self._capacity - count
         steps += steps[-1:] * padding
         state = next_state = None
         if self._states:
@@ -241,7 +238,7 @@ class PPO:
             floats([step.logp for step in steps]),
             floats([step.reward for step in steps]),
             discounts_of(steps, settings.gamma, settings.time_unit),
-            valid,
+            np.float32(count),
         )
 
 
@@ -254,11 +251,10 @@ def learn(
     batch: Batch,
     order: Array,
     used: Array,
-    settings: Array,
+    knobs: Knobs,
     length: int,
-) -> tuple[Networks, Any, ReturnScale, dict[str, Array]]:
+) -> tuple[Array, Any, ReturnScale, Array]:
     """One whole update. The first `used` rows of `order` list the rows of each minibatch."""
-    knobs = Knobs(*settings)
     targets, returns, explained = _targets(
         networks, returns, scales, batch, knobs, order.shape[1], length
     )
@@ -267,12 +263,15 @@ def learn(
     def loss(weights: Array, picked: Array) -> tuple[Array, Array]:
         rows, goal = jax.tree.map(lambda x: x[jnp.maximum(picked, 0)], (batch.rows, targets))
         logp, entropy, value, _ = _evaluate(unravel(weights), scales, rows, length)
-        log_ratio = jnp.clip(logp - goal.anchor_logp, -20.0, 20.0)
-        ratio = jnp.exp(log_ratio)
-        clipped = jnp.clip(ratio, 1 - knobs.clip, 1 + knobs.clip)
-        gain = goal.importance * jnp.minimum(ratio * goal.advantage, clipped * goal.advantage)
-        terms = [-gain, jnp.square(value - goal.value), entropy, ratio - 1 - log_ratio]
-        means = jnp.stack([*terms, ratio != clipped]) @ ((picked >= 0) / (picked >= 0).sum())
+        anchor_logp, importance, advantage, target = goal.T
+        log_ratio = logp - anchor_logp
+        ratio = jnp.exp(jnp.where(log_ratio < 20, log_ratio, 20.0))
+        limit = 1 + jnp.sign(advantage) * knobs.clip
+        gain = importance * advantage * jnp.where((ratio - limit) * advantage < 0, ratio, limit)
+        terms = [-gain, jnp.square(value - target), entropy]
+        watched = lax.stop_gradient([ratio - 1 - log_ratio, jnp.abs(ratio - 1) > knobs.clip])
+        weight = (picked >= 0).astype(jnp.float32)
+        means = jnp.stack(terms + watched) @ weight / (weight @ weight)
         return means[0] + knobs.value_coeff * means[1] - knobs.entropy_coeff * means[2], means
 
     def descend(index: Array, carry: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
@@ -281,10 +280,8 @@ def learn(
         return *adam_step(weights, gradient, adam, knobs.lr, knobs.max_grad_norm), totals + means
 
     weights, adam, totals = lax.fori_loop(0, used, descend, (start, adam, jnp.zeros(5)))
-    names = ("policy_loss", "value_loss", "entropy", "kl", "clip_fraction")
-    report = dict(zip(names, totals / used), explained_variance=explained)
-    report |= {"lr": knobs.lr, "entropy_coeff": knobs.entropy_coeff}
-    return unravel(weights), adam, returns, report
+    figures = jnp.append(totals / used, jnp.stack([explained, knobs.lr, knobs.entropy_coeff]))
+    return weights, adam, returns, figures
 
 
 def _targets(
@@ -295,28 +292,32 @@ def _targets(
     knobs: Knobs,
     width: int,
     length: int,
-) -> tuple[Targets, ReturnScale, Array]:
-    def look(part: Batch) -> tuple[Array, Array, Array]:
-        logp, _, value, memory = _evaluate(networks, scales, part.rows, length)
+) -> tuple[Array, ReturnScale, Array]:
+    """For each row: the log-probability now, importance, advantage and scaled value target."""
+
+    def look(part: tuple[Rows, Any, Any]) -> Array:
+        rows, next_obs, next_state = part
+        logp, _, value, memory = _evaluate(networks, scales, rows, length)
         encode = jax.vmap(networks.policy.encoder, (None, 0, 0))
-        features, _, _ = encode(scales[0], part.next_obs, memory)
-        return logp, value, _value(networks, scales[1], features, part.next_state)
+        features, _, _ = encode(scales[0], next_obs, memory)
+        return jnp.stack([logp, value, _value(networks, scales[1], features, next_state)], 1)
 
     # A minibatch at a time, as a whole batch of images would take gigabytes.
-    parts = jax.tree.map(lambda x: x.reshape(len(x) // width, width, *x.shape[1:]), batch)
-    logp, value, next_value = (x.reshape(-1) for x in lax.map(look, parts))
+    seen = (batch.rows, batch.next_obs, batch.next_state)
+    parts = jax.tree.map(lambda x: x.reshape(len(x) // width, width, *x.shape[1:]), seen)
+    logp, value, next_value = lax.map(look, parts).reshape(-1, 3).T
     value, next_value = returns.raw(value), returns.raw(next_value)
 
-    weight = batch.valid.astype(jnp.float32)
     trace = knobs.gae_lambda * jnp.append(~batch.rows.fresh[1:], False)
     advantage = advantages(batch.reward, batch.discount, trace, value, next_value)
     target = value + advantage
-    returns = returns.merged(target, weight)
-    mean, std = mean_and_std(advantage, weight)
-    explained = 1 - jnp.square(std / (mean_and_std(target, weight)[1] + 1e-4 * returns.unit))
+    weight = (jnp.arange(len(target)) < batch.count) / batch.count
+    mean, std = mean_and_std(jnp.stack([advantage, target]), weight)
+    returns = returns.merged(mean[1], std[1], batch.count)
+    explained = 1 - jnp.square(std[0] / (std[1] + 1e-4 * returns.unit))
     importance = jnp.minimum(jnp.exp(logp - batch.logp), _MOST_IMPORTANCE)
-    advantage = (advantage - mean) / (std + 1e-3 * returns.unit)
-    return Targets(logp, importance, advantage, returns.scaled(target)), returns, explained
+    advantage = (advantage - mean[0]) / (std[0] + 1e-3 * returns.unit)
+    return jnp.stack([logp, importance, advantage, returns.scaled(target)], 1), returns, explained
 
 
 def _evaluate(

@@ -29,12 +29,11 @@ def advantages(
 
 
 def mean_and_std(x: Array, weight: Array) -> tuple[Array, Array]:
-    """Of the rows whose weight is 1. No square overflows, however large the rewards are."""
-    x, count = jnp.where(weight > 0, x, 0.0), weight.sum()
-    mean = (x / count).sum()
-    deviation = (x - mean) * weight
-    unit = jnp.abs(deviation).max() + 1e-30
-    return mean, unit * jnp.sqrt(jnp.square(deviation / unit).sum() / count)
+    """Along the last axis, with weights that add up to 1. No square overflows."""
+    mean = x @ weight
+    deviation = jnp.abs(x - mean[..., None])
+    unit = deviation @ weight + 1e-30
+    return mean, unit * jnp.sqrt(jnp.square(deviation / unit[..., None]) @ weight)
 
 
 class ReturnScale(NamedTuple):
@@ -49,10 +48,9 @@ class ReturnScale(NamedTuple):
     def new() -> ReturnScale:
         return ReturnScale(*np.zeros(3, np.float32))
 
-    def merged(self, returns: Array, weight: Array) -> ReturnScale:
-        mean, std = mean_and_std(returns, weight)
-        total = self.weight + weight.sum()
-        share, gap = weight.sum() / total, mean - self.mean
+    def merged(self, mean: Array, std: Array, weight: Array) -> ReturnScale:
+        total = self.weight + weight
+        share, gap = weight / total, mean - self.mean
         kept = jnp.sqrt(1 - share) * jnp.hypot(self.std, jnp.sqrt(share) * gap)
         return ReturnScale(self.mean + share * gap, jnp.hypot(kept, jnp.sqrt(share) * std), total)
 

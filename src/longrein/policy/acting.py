@@ -12,9 +12,9 @@ from jax import Array
 from longrein.acting import graph as names
 from longrein.acting.roster import Role
 from longrein.policy.actions import limits
+from longrein.policy.arrays import to_arrays
 from longrein.policy.columns import kind_of, start_of
 from longrein.policy.network import Network
-from longrein.policy.arrays import to_arrays
 from longrein.policy.normaliser import Scales
 from longrein.policy.onnx_graph import Graph, Value
 from longrein.policy.translate import translate
@@ -80,16 +80,11 @@ def _build(acting: Acting, role: Role, frozen: bool) -> Graph:
     noise = {kind: given(names.NOISE + kind, np.zeros(size), True) for kind, size in sizes if size}
     weights = [given(name, array, False) for name, array in to_arrays(acting).items()]
 
-    values, structure = jax.tree.flatten(
-        (observation, mask, memory, noise), lambda x: isinstance(x, Value)
-    )
-    shapes = [
-        jax.ShapeDtypeStruct(x.shape, np.int32 if x.dtype == np.int64 else x.dtype) for x in values
-    ]
-    jaxpr, results = jax.make_jaxpr(act, return_shape=True)(acting, *structure.unflatten(shapes))
-    actions, outputs = jax.tree.structure(results).unflatten(
-        translate(graph, jaxpr, weights + values)
-    )
+    inputs = (observation, mask, memory, noise)
+    examples = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), inputs, is_leaf=_is_value)
+    jaxpr, shapes = jax.make_jaxpr(act, return_shape=True)(acting, *examples)
+    results = translate(graph, jaxpr, weights + jax.tree.leaves(inputs, _is_value))
+    actions, outputs = jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     action_names = names.leaf_names(names.ACTION, role.actions)
     for name, leaf, action in zip(action_names, role.actions.leaves, actions):
@@ -98,6 +93,10 @@ def _build(acting: Acting, role: Role, frozen: bool) -> Graph:
         if not (frozen and name in (names.LOGP, names.DRAW)):
             graph.output(name, output)
     return graph
+
+
+def _is_value(x: Any) -> bool:
+    return isinstance(x, Value)
 
 
 def _for_network(graph: Graph, leaf: Leaf, x: Value) -> Value:

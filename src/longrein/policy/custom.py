@@ -49,7 +49,10 @@ class Custom(eqx.Module):
             for leaf, shape in zip(codec.leaves, shapes)
         ]
         try:
-            module = build(self.observation_structure.unflatten(example), key=jax.random.key(rng.integers(2**31)))
+            module = build(
+                self.observation_structure.unflatten(example),
+                key=jax.random.key(rng.integers(2**31)),
+            )
             weights, rest = eqx.partition(eqx.nn.inference_mode(module), eqx.is_inexact_array)
             self.weights = jax.tree.map(lambda x: np.asarray(x, np.float32), weights)
             leaves, self.rest_structure = jax.tree.flatten(rest)

@@ -35,7 +35,9 @@ class Part(NamedTuple):
     @staticmethod
     def of(name: str, leaf: Leaf) -> Part:
         kind, inside = kind_of(leaf), leaf.sequence is not None
-        shape = (leaf.space.max_length,) if isinstance(leaf.space, Sequence) else leaf.shape[inside:]
+        shape = (
+            (leaf.space.max_length,) if isinstance(leaf.space, Sequence) else leaf.shape[inside:]
+        )
         sequence = None if leaf.sequence is None else path_name("attention", leaf.sequence)
         return Part(name, kind, shape, choice_runs(leaf) if kind == "choices" else (), sequence)
 
@@ -74,7 +76,9 @@ class Encoder(eqx.Module):
         self.parts = parts = tuple(map(Part.of, leaf_names(OBSERVATION, codec), codec.leaves))
         self.images, self.sequences, self.custom = {}, {}, None
         if model.module:
-            self.custom = Custom(model.module, codec, [_prepared_shape(p, parts) for p in parts], rng)
+            self.custom = Custom(
+                model.module, codec, [_prepared_shape(p, parts) for p in parts], rng
+            )
             size = self.custom.size
         else:
             size = 0

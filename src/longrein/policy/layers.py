@@ -23,7 +23,6 @@ Rng = np.random.Generator
 _KEEP_VARIANCE = math.sqrt(2)
 
 
-
 def orthogonal(rng: Rng, rows: int, columns: int, gain: float) -> Any:
     """Orthogonal, or for a large matrix the normal draw that is nearly so."""
     tall = rng.standard_normal((max(rows, columns), min(rows, columns)), np.float32)
@@ -37,14 +36,16 @@ def orthogonal(rng: Rng, rows: int, columns: int, gain: float) -> Any:
 
 class Dense(eqx.Module):
     weight: Any
+    """[inputs, outputs], or the reverse if that is wider: a narrow gradient is far slower."""
     bias: Any
 
     def __init__(self, inputs: int, outputs: int, rng: Rng, gain: float = _KEEP_VARIANCE) -> None:
-        self.weight = orthogonal(rng, inputs, outputs, gain)
+        self.weight = orthogonal(rng, min(inputs, outputs), max(inputs, outputs), gain)
         self.bias = np.zeros(outputs, np.float32)
 
     def __call__(self, x: Array) -> Array:
-        y: Array = jnp.matmul(x, self.weight) + self.bias
+        inputs = int(self.weight.shape[1] != len(self.bias))
+        y: Array = lax.dot_general(x, self.weight, (([x.ndim - 1], [inputs]), ([], []))) + self.bias
         return y
 
 

@@ -64,13 +64,15 @@ class Distribution(NamedTuple):
         if self.mean is not None:
             z = (numbers - self.mean) * jnp.exp(-self.log_std)
             terms.append(-0.5 * z * z - (self.log_std + _LOG_ROOT_TWO_PI))
-        return reduce(jnp.add, [x if len(x) == 1 else x.sum(keepdims=True) for x in terms])
+        total: Array = reduce(jnp.add, [x if len(x) == 1 else x.sum(keepdims=True) for x in terms])
+        return total
 
     def entropy(self) -> Array:
         terms = [-(jnp.exp(table) * table).sum() for table in self.log_probs]
         if self.mean is not None:
             terms.append((self.log_std + _LOG_ROOT_TWO_PI + 0.5).sum())
-        return reduce(jnp.add, terms)
+        total: Array = reduce(jnp.add, terms)
+        return total
 
     def sample(self, noise: dict[str, Array]) -> Decision:
         choices = numbers = None

@@ -76,7 +76,9 @@ class Graph:
 
     def apply(self, op: str, x: Value, shape: Shape, *more: str, **attributes: Any) -> Value:
         """An operator on one whole array, giving `shape`."""
-        return Value.of(self.node(op, self.dense(x), *more, **attributes), x.dtype, x.batched, shape)
+        return Value.of(
+            self.node(op, self.dense(x), *more, **attributes), x.dtype, x.batched, shape
+        )
 
     def elementwise(self, op: str, *values: Value, dtype: DTypeLike | None = None) -> Value:
         result = np.dtype(dtype or values[-1].dtype)
@@ -160,5 +162,5 @@ class Graph:
 
 
 def _port(name: str, value: Value) -> Any:
-    shape = ["batch", *value.shape] if value.batched else list(value.shape)
+    shape: list[Any] = ["batch", *value.shape] if value.batched else list(value.shape)
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), shape)

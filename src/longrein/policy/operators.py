@@ -14,6 +14,6 @@ def last_axis_log_softmax(logits: Array) -> Array:
 
 @jax.jit
 def last_axis_pick(values: Array, index: Array) -> Array:
-    """`values` at `index`, whose last axis has length 1. A sum has a faster gradient than a take."""
+    """`values` at `index`, whose last axis has length 1. A sum differentiates quickly."""
     chosen = jnp.arange(values.shape[-1]) == index
     return jnp.where(chosen, values, 0.0).sum(-1, keepdims=True)

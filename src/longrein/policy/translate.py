@@ -25,11 +25,13 @@ def translate(graph: Graph, function: Any, operands: Sequence[Value]) -> list[Va
     """Add the nodes of a jaxpr, closed or not, and return its results."""
     jaxpr = getattr(function, "jaxpr", function)
     constants = [graph.constant(constant) for constant in getattr(function, "consts", [])]
+    known: dict[Any, Value]
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
 
     def read(atom: Any) -> Value:
+        dtype = atom.aval.dtype
         if isinstance(atom, Literal):
-            return graph.constant(atom.val, working_dtype(atom.aval.dtype))
+            return graph.constant(atom.val, working_dtype(dtype))
         return known[atom]
 
     for equation in jaxpr.eqns:

@@ -41,7 +41,9 @@ def _cut(graph: Graph, x: Value, spans: dict[int, tuple[int, int, int]]) -> Valu
     ]
     starts, ends, strides = zip(*spans.values())
     axes = [axis - len(shape) for axis in spans]
-    return graph.apply("Slice", x, tuple(shape), *map(graph.integers, (starts, ends, axes, strides)))
+    return graph.apply(
+        "Slice", x, tuple(shape), *map(graph.integers, (starts, ends, axes, strides))
+    )
 
 
 def _slice(graph: Graph, shape: Shape, x: Value, **params: Any) -> Value:
@@ -141,7 +143,9 @@ def _dot(graph: Graph, shape: Shape, x: Value, y: Value, dimension_numbers: Any,
 
     inner, width = math.prod(x.shape[axis] for axis in x_summed), math.prod(columns)
     height = [math.prod(rows)] if shared or y.batched else rows
-    x = graph.reshape(graph.transpose(x, [*x_shared, *x_free, *x_summed]), [*shared, *height, inner])
+    x = graph.reshape(
+        graph.transpose(x, [*x_shared, *x_free, *x_summed]), [*shared, *height, inner]
+    )
     y = graph.reshape(graph.transpose(y, [*y_shared, *y_summed, *y_free]), [*shared, inner, width])
     product = graph.apply("MatMul", x, (*shared, *height, width), graph.dense(y))
     return graph.reshape(product, shape)
