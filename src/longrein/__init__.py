@@ -1,1 +1,71 @@
 """Reinforcement learning for simulators that own their loop."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from longrein.errors import (
+    CallRefused,
+    ConnectionFailed,
+    EpisodeLost,
+    LongreinError,
+    SettingsError,
+    SimulatorError,
+    StorageError,
+    TrainingFinished,
+)
+
+if TYPE_CHECKING:
+    from longrein.client.policy_client import PolicyClient as PolicyClient
+    from longrein.reporting.reading import read_episodes as read_episodes
+    from longrein.rllib.external import ExternalEnv as ExternalEnv
+    from longrein.rllib.external import ExternalMultiAgentEnv as ExternalMultiAgentEnv
+    from longrein.training.callbacks import Callbacks as Callbacks
+    from longrein.training.config import Config as Config
+    from longrein.training.config_reading import load_config as load_config
+    from longrein.training.frozen import load_policy as load_policy
+    from longrein.training.serving import PolicyServer as PolicyServer
+    from longrein.training.trainer import Trainer as Trainer
+    from longrein.training.trainer import resume as resume
+    from longrein.training.trainer import train as train
+
+__version__ = "0.1.0.dev0"
+
+# Imported on first use, so that a simulator pays only for the client.
+_HOMES = {
+    "PolicyClient": "client.policy_client",
+    "read_episodes": "reporting.reading",
+    "ExternalEnv": "rllib.external",
+    "ExternalMultiAgentEnv": "rllib.external",
+    "PolicyServer": "training.serving",
+    "Callbacks": "training.callbacks",
+    "Config": "training.config",
+    "load_config": "training.config_reading",
+    "load_policy": "training.frozen",
+    "Trainer": "training.trainer",
+    "resume": "training.trainer",
+    "train": "training.trainer",
+}
+
+__all__ = [
+    "CallRefused",
+    "ConnectionFailed",
+    "EpisodeLost",
+    "LongreinError",
+    "PolicyClient",
+    "SettingsError",
+    "SimulatorError",
+    "StorageError",
+    "TrainingFinished",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'longrein' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"longrein.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_HOMES})

@@ -145,9 +145,9 @@ class Cast:
         self._check_room(named)
         return named
 
-    def shaped(self, by_agent: dict[str, Any]) -> Any:
+    def shaped(self, by_agent: dict[str, Any], absent: Any = None) -> Any:
         """Values as this run's calls carry them: bare for one agent, keyed for many."""
-        return by_agent.get(SOLE_AGENT) if self.sole else by_agent
+        return by_agent.get(SOLE_AGENT, absent) if self.sole else by_agent
 
     def actions(self, steps: list[Step]) -> Any:
         """The steps' actions as the simulator takes them."""

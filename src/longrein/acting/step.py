@@ -51,3 +51,10 @@ class Step(msgspec.Struct, gc=False, array_like=True):
     state: bytes | None = None
     """The global state at the decision, packed by the policy's `states` codec."""
     next_state: bytes | None = None
+
+
+def by_policy(steps: list[Step]) -> dict[str, list[Step]]:
+    teams: dict[str, list[Step]] = {}
+    for step in steps:
+        teams.setdefault(step.policy, []).append(step)
+    return teams

@@ -79,6 +79,7 @@ class MetricNames:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
+        self._names: set[str] = set()
         self._reducers: dict[str, str] = {}
 
     def check(self, name: Any, value: Any, reducer: Any) -> tuple[str, Any]:
@@ -86,17 +87,24 @@ class MetricNames:
         known = self._reducers.get(name) if type(name) is str else None
         if known == reducer != "hist" and known and type(value) is float and abs(value) <= LARGEST:
             return name, value
+        if reducer not in REDUCERS:
+            raise refusal(f"metric {name!r}", f"reduce to be one of {REDUCERS}", shown(reducer))
+        name, value = self.check_reduced(name, value, reducer == "hist")
+        if (known := self._reducers.setdefault(name, reducer)) != reducer:
+            change = f"its reducer is {known!r} and cannot change to {reducer!r}"
+            raise CallRefused(f"metric {name!r}: {change}")
+        return name, value
+
+    def check_reduced(self, name: Any, value: Any, histogram: bool) -> tuple[str, Any]:
+        """The same for an episode's final value, which needs no reducer."""
         name = as_name(name, "a metric's name", self._limits)
         label = f"metric {name!r}"
-        if reducer not in REDUCERS:
-            raise refusal(label, f"reduce to be one of {', '.join(REDUCERS)}", shown(reducer))
-        if reducer == "hist":
+        if histogram:
             values = as_numbers(value, label, "numbers").ravel().tolist()
             value = [as_number(item, label) for item in values]
         else:
             value = as_number(value, label)
-        if name not in self._reducers:
-            self._limits.enforce("metric_names", len(self._reducers) + 1, f"{label}: metric names")
-        if (known := self._reducers.setdefault(name, reducer)) != reducer:
-            raise CallRefused(f"{label}: its reducer is {known!r} and cannot change to {reducer!r}")
+        if name not in self._names:
+            self._limits.enforce("metric_names", len(self._names) + 1, f"{label}: metric names")
+            self._names.add(name)
         return name, value

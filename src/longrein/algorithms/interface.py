@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
 from longrein.ledger.records import Step
+
+if TYPE_CHECKING:
+    from longrein.policy.acting import Acting
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -46,6 +49,15 @@ class Algorithm(Protocol):
 
         The steps are in the order in which they became ready, and at most `steps_per_update`.
         """
+
+    def warm_up(self) -> None:
+        """Compile the update, changing nothing."""
+
+    def adopt(self, weights: Arrays) -> None:
+        """Start from another run's policy, or raise SettingsError if it does not fit."""
+
+    def acting(self) -> Acting:
+        """The JAX function that the graph is generated from."""
 
     def state(self) -> Arrays:
         """Everything that learning depends on: weights, optimiser, normalisers, random state."""

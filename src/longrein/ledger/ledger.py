@@ -71,7 +71,7 @@ class Ledger:
             episode.cut_short("interrupted")
 
     def balance(self) -> dict[str, int]:
-        """The books as result keys. Each figure is counted, none derived, so they can be checked."""
+        """The books as result keys. Each is counted, none derived, so that they can be checked."""
         books = self.books.values()
         unready = sum(episode.unready_steps() for episode in self.open.values())
         return {

@@ -166,6 +166,8 @@ class Request(_Message, tag="request"):
     session: str
     seq: int
     calls: list[Call]
+    cautious: bool = False
+    """Skip the last call if an earlier one is refused, for a client that raises errors there."""
 
 
 class Bye(_Message, tag="bye"):

@@ -1,0 +1,3 @@
+from longrein.cli import main
+
+main()

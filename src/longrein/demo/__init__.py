@@ -1,0 +1,1 @@
+"""A small simulator to try Longrein on."""

@@ -1,0 +1,1 @@
+"""Where experience comes from: the server, and in-process environments."""

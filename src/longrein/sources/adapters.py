@@ -1,0 +1,186 @@
+"""Gymnasium and PettingZoo environments, each turned into the same stream of turns."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import msgspec
+
+from longrein.acting.roster import MASK_KEY, SOLE_AGENT
+from longrein.acting.step import Step
+from longrein.ledger.episode import OpenEpisode
+
+
+class Turn(msgspec.Struct, gc=False):
+    """What an environment did since it was last given actions; by agent, where they are named."""
+
+    observation: Any
+    mask: Any = None
+    reward: Any = None
+    info: Any = None
+    over: bool = False
+    truncated: bool = False
+    endings: list[tuple[str, Any, bool]] | None = None
+    """Each agent that ended, with its last observation and whether it was truncated."""
+    state: Any = None
+
+
+def play(episode: OpenEpisode, turn: Turn) -> list[Step] | None:
+    """Tell the ledger of a turn. Returns the steps that need actions, or None once it is over."""
+    if turn.reward is not None:
+        episode.log_returns(turn.reward, turn.info)
+    if turn.endings:
+        _end_agents(episode, turn)
+    if turn.over:
+        episode.end(turn.observation, turn.truncated, turn.mask)
+        return None
+    return episode.cast.steps(turn.observation, turn.mask, None, turn.state)
+
+
+def _end_agents(episode: OpenEpisode, turn: Turn) -> None:
+    for agent, observation, truncated in turn.endings or ():
+        if agent in episode.cast.living:
+            episode.end_agent(agent, observation, truncated, state=turn.state)
+
+
+class Adapter(Protocol):
+    env: Any
+    multi_agent: bool
+    keep_info: bool
+    keep_state: bool
+
+    def spaces(self) -> dict[str, tuple[Any, Any]]:
+        """Each known agent's observation and action space."""
+
+    def reset(self, seed: int | None, options: Any = None) -> Turn: ...
+
+    def begin(self, reset_result: Any) -> Turn:
+        """The first turn, from what the environment's reset returned."""
+
+    def step(self, action: Any) -> Turn: ...
+
+
+class _Base:
+    keep_info = True
+    """Whether anything reads infos. Copying them is most of the cost of a light environment."""
+    keep_state = False
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    def reset(self, seed: int | None, options: Any = None) -> Turn:
+        arguments = {} if options is None else {"options": options}
+        return self.begin(self.env.reset(seed=seed, **arguments))
+
+    def begin(self, reset_result: Any) -> Turn:
+        raise NotImplementedError
+
+
+class GymnasiumAdapter(_Base):
+    multi_agent = False
+
+    def spaces(self) -> dict[str, tuple[Any, Any]]:
+        return {SOLE_AGENT: (self.env.observation_space, self.env.action_space)}
+
+    def begin(self, reset_result: Any) -> Turn:
+        observation, info = reset_result
+        return Turn(observation, info.get(MASK_KEY) if info else None)
+
+    def step(self, action: Any) -> Turn:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return Turn(
+            observation,
+            info.get(MASK_KEY) if info else None,
+            float(reward) if isinstance(reward, float | int) else reward,
+            info if self.keep_info else None,
+            terminated or truncated,
+            not terminated,
+        )
+
+
+class _PettingZoo(_Base):
+    multi_agent = True
+
+    def spaces(self) -> dict[str, tuple[Any, Any]]:
+        env = self.env
+        agents = getattr(env, "possible_agents", None)
+        if not agents:
+            env.reset(seed=0)
+            agents = env.agents
+        return {str(a): (env.observation_space(a), env.action_space(a)) for a in agents}
+
+    def _complete(self, turn: Turn, over: bool) -> Turn:
+        masks = {
+            agent: info[MASK_KEY]
+            for agent, info in turn.info.items()
+            if agent in turn.observation and isinstance(info, Mapping) and MASK_KEY in info
+        }
+        turn.mask = masks or None
+        turn.info = turn.info if self.keep_info else None
+        if over:
+            turn.over, turn.observation = True, None
+        return turn
+
+
+class ParallelAdapter(_PettingZoo):
+    _playing: dict[str, Any]  # By name, since the environment's own ids need not be text.
+
+    def begin(self, reset_result: Any) -> Turn:
+        observations, infos = reset_result
+        self._playing = {}
+        turn = self._turn(observations, {}, {}, {}, infos or {})
+        turn.reward = None
+        return turn
+
+    def step(self, action: Any) -> Turn:
+        return self._turn(*self.env.step({self._playing[name]: action[name] for name in action}))
+
+    def _turn(
+        self, observations: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any
+    ) -> Turn:
+        before = self._playing
+        self._playing = playing = {
+            str(agent): agent
+            for agent in self.env.agents
+            if not (terminated.get(agent) or truncated.get(agent))
+        }
+        turn = Turn(
+            {name: observations[a] for name, a in playing.items() if a in observations},
+            reward={str(agent): reward for agent, reward in rewards.items()},
+            info={name: infos[a] for name, a in (before | playing).items() if a in infos},
+            endings=[
+                (name, observations.get(a), bool(truncated.get(a)) and not terminated.get(a))
+                for name, a in before.items()
+                if name not in playing
+            ],
+            state=self.env.state() if self.keep_state else None,
+        )
+        return self._complete(turn, over=not playing)
+
+
+class AecAdapter(_PettingZoo):
+    def begin(self, reset_result: Any) -> Turn:
+        return self._next_live_agent()
+
+    def step(self, action: Any) -> Turn:
+        (chosen,) = action.values()
+        self.env.step(chosen)
+        return self._next_live_agent()
+
+    def _next_live_agent(self) -> Turn:
+        env, endings = self.env, list[tuple[str, Any, bool]]()
+        turn = Turn({}, reward={}, info={}, endings=endings)
+        turn.state = env.state() if self.keep_state else None
+        while env.agents:
+            name = str(env.agent_selection)
+            observation, reward, terminated, truncated, turn.info[name] = env.last()
+            turn.reward[name] = turn.reward.get(name, 0) + reward
+            if not (terminated or truncated):
+                turn.observation[name] = observation
+                break
+            # Copied, since the next agent's observation may reuse the array.
+            endings.append((name, copy.deepcopy(observation), not terminated))
+            env.step(None)
+        return self._complete(turn, over=not env.agents)

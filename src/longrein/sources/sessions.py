@@ -1,0 +1,104 @@
+"""Sessions: each simulator's episodes, its latest reply, and how long it has been gone."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from longrein.ledger.episode import OpenEpisode
+from longrein.ledger.records import Status
+from longrein.protocol.messages import Assignment, Reply, Request
+from longrein.sources.collector import Collector
+from longrein.sources.settings import ServerSettings
+
+_REMEMBERED_ENDINGS = 1000
+
+
+@dataclass(slots=True)
+class Seat:
+    """An episode, and who plays it."""
+
+    episode: OpenEpisode
+    collector: Collector
+    assignment: Assignment
+
+
+def episode_seed(run_seed: int, trial: int, serial: int) -> int:
+    return zlib.crc32(f"{run_seed} {trial} {serial}".encode()) >> 1
+
+
+class Session:
+    def __init__(self, name: str | None, packed: bool, now: float) -> None:
+        self.id, self.name, self.packed = secrets.token_hex(16), name, packed
+        self.seats: dict[str, Seat] = {}
+        self.ended: dict[str, None] = {}
+        """The latest ids to have ended, so that ending twice ends once."""
+        self.request: Request | None = None
+        self.reply: Reply | None = None
+        """None while `request` is being answered."""
+        self.repeats: list[asyncio.Future[None]] = []
+        self.sockets = 0
+        self.leased = True
+        """Whether it last spoke plain HTTP, and so has no connection to watch."""
+        self.heard = now
+        self.told_finished = False
+        self.steps = self.episodes = self.requests = 0
+        self.busy_seconds = 0.0
+        self.refusals: deque[str] = deque(maxlen=5)
+
+    @property
+    def busy(self) -> bool:
+        return self.request is not None and self.reply is None
+
+    def unseat(self, episode_id: str) -> None:
+        del self.seats[episode_id]
+        self.ended[episode_id] = None
+        if len(self.ended) > _REMEMBERED_ENDINGS:
+            del self.ended[next(iter(self.ended))]
+
+
+class Sessions:
+    def __init__(self, settings: ServerSettings, clock: Callable[[], float] = time.monotonic):
+        self.by_id: dict[str, Session] = {}
+        self.clock, self._settings = clock, settings
+        self.open_episodes = 0
+        self.ever_connected = False
+
+    def open(self, name: str | None, packed: bool) -> Session:
+        session = Session(name, packed, self.clock())
+        self.by_id[session.id] = session
+        self.ever_connected = True
+        return session
+
+    def close(self, session: Session) -> None:
+        self.by_id.pop(session.id, None)
+        status: Status = "interrupted" if session.told_finished else "abandoned"
+        for episode_id, seat in list(session.seats.items()):
+            self.unseat(session, episode_id)
+            seat.episode.cut_short(status)
+            seat.collector.advance()
+
+    def unseat(self, session: Session, episode_id: str) -> None:
+        session.unseat(episode_id)
+        self.open_episodes -= 1
+
+    def close_expired(self) -> None:
+        """A connected simulator may be silent for ever. One that is gone gets a while to return."""
+        now, settings = self.clock(), self._settings
+        for session in list(self.by_id.values()):
+            grace = settings.lease_seconds if session.leased else settings.abandon_after_seconds
+            if not (session.sockets or session.busy) and now - session.heard >= grace:
+                self.close(session)
+
+    def abandon_disconnected(self, collector: Collector) -> None:
+        """The trial is ending, so these episodes' simulators will not be back in time."""
+        for session in self.by_id.values():
+            if not (session.sockets or session.leased or session.told_finished):
+                for seat in session.seats.values():
+                    if seat.collector is collector:
+                        seat.episode.cut_short("abandoned")

@@ -1,0 +1,1 @@
+"""Trials, evaluation, populations, checkpoints, and the trainer that runs them."""

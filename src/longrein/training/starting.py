@@ -1,0 +1,48 @@
+"""Choose where a run's trials live, and start them there."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from longrein.sources.making import env_factory
+from longrein.training.config import Config
+from longrein.training.host import EnvHost, TrialValues
+from longrein.training.hosts import Hosts, OneHost, WorkerHosts
+from longrein.training.run_folder import RunFolder
+from longrein.workers import Processes
+
+if TYPE_CHECKING:
+    from longrein.training.front import Front
+
+
+def start_hosts(
+    config: Config, folder: RunFolder, values: TrialValues, warn: Callable[[str], None]
+) -> tuple[Hosts, Front | None]:
+    if config.env is None or _owns_its_loop(config.env.id):
+        from longrein.training.front import Front
+
+        front = Front(config, folder, values, warn)
+        return OneHost(front.host), front
+    count = _worker_count(config)
+    if count == 1:
+        return OneHost(EnvHost(config, folder.path, values)), None
+    shares = [{i: values[i] for i in list(values)[first::count]} for first in range(count)]
+    return WorkerHosts(config, folder.path, shares, Processes()), None
+
+
+def _owns_its_loop(env_id: object) -> bool:
+    factory = env_factory(env_id)
+    external = sys.modules.get("longrein.rllib.external")
+    return bool(
+        external and isinstance(factory, type) and issubclass(factory, external.ExternalEnv)
+    )
+
+
+def _worker_count(config: Config) -> int:
+    population = config.population
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    keep_here = any(not isinstance(callbacks, str) for callbacks in config.callbacks)
+    return min(population.size, population.workers or (1 if keep_here else cores or 1))
