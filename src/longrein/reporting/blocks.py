@@ -22,7 +22,8 @@ from longrein.reporting.recorder import EPISODES_KEY, LAYOUT_KEY, PARTS, VERSION
 from longrein.reporting.row_groups import Schema
 from longrein.reporting.tables import trial_folders
 
-_INDEX = msgspec.json.Decoder(list[tuple[int, list[Any]]])
+_INDEX = msgspec.json.Decoder(list[msgspec.Raw])
+_ENTRY = msgspec.json.Decoder(tuple[int, list[Any]])
 
 
 def recording_files(path: Path) -> list[Path]:
@@ -58,11 +59,23 @@ class RecordingFile:
             self.layout = msgspec.json.decode(self._footer[LAYOUT_KEY], type=Layout)
         self.schema = Schema(self.layout)
 
-    def index(self) -> Iterator[tuple[EpisodeRecord, int]]:
-        """Each episode's record, with its number of rows."""
+    def index(self, last: int = 0) -> Iterator[tuple[EpisodeRecord, int]]:
+        """Each episode's record, or only the `last` few, with its number of rows."""
         with _reading(self.path):
-            for rows, fields in _INDEX.decode(self._footer[EPISODES_KEY]):
+            for entry in _INDEX.decode(self._footer[EPISODES_KEY])[-last:]:
+                rows, fields = _ENTRY.decode(entry)
                 yield unpacked(fields), rows
+
+    def find(self, serial: int) -> tuple[EpisodeRecord, int, int] | None:
+        """An episode's record, its first row and its number of rows."""
+        if b',%d,"' % serial not in self._footer.get(EPISODES_KEY, b""):  # Rules most files out.
+            return None
+        first = 0
+        for record, rows in self.index():
+            if record.serial == serial:
+                return record, first, rows
+            first += rows
+        return None
 
     def episodes(self) -> Iterator[tuple[EpisodeRecord, Block, int, int]]:
         """Each episode's record, the block that holds it, and where its rows start and stop."""
@@ -88,7 +101,7 @@ class RecordingFile:
             tables, first = [], 0
             for group in range(file.num_row_groups):
                 size = self._metadata.row_group(group).num_rows
-                if first <= start + count and start <= first + size:
+                if first < start + count and start < first + size:
                     table = self._group(file, group)
                     tables.append(table[max(0, start - first) : start + count - first])
                 first += size
@@ -193,6 +206,4 @@ class Block:
 
     def _array(self, column: str) -> Any:
         chunks = self.table[column]
-        if not chunks.num_chunks:
-            return pa.nulls(0, chunks.type)
         return chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()

@@ -46,6 +46,7 @@ class TrialLog:
         self.seconds = 0.0
         self.has_unreported = False
         self.last_result: dict[str, Any] | None = None
+        """The latest value of every key. A row that was made up after a crash lacks some."""
         self._statuses = dict.fromkeys(("completed", "abandoned", "interrupted", "empty"), 0)
         self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
         self._keys, self._tally = Keys(), Tally()
@@ -199,7 +200,7 @@ class TrialLog:
         )
 
     def _note_result(self, result: dict[str, Any]) -> None:
-        self.last_result = result
+        self.last_result = (self.last_result or {}) | result
         self.timesteps = max(self.timesteps, result.get("timesteps_total") or 0)
         self.seconds = max(self.seconds, result.get("time_total_s") or 0.0)
 
