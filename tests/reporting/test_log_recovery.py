@@ -149,7 +149,7 @@ def test_a_torn_end_of_the_journal_is_dropped(tmp_path, tail):
     finish_and_check(tmp_path, 2)
 
 
-def test_a_damaged_or_newer_journal_is_refused_and_nothing_is_changed(tmp_path):
+def test_a_damaged_newer_or_missing_journal_is_refused_and_nothing_is_changed(tmp_path):
     log = opened(tmp_path)
     [play(log) for _ in range(3)]
     log.close()
@@ -165,6 +165,10 @@ def test_a_damaged_or_newer_journal_is_refused_and_nothing_is_changed(tmp_path):
         with pytest.raises(StorageError, match=message):
             opened(tmp_path)
         assert before == {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+    path.unlink()
+    with pytest.raises(StorageError, match="is missing"):
+        opened(tmp_path)
+    assert len(rows(tmp_path / "episodes.csv")) == 3
 
 
 def write_until_full(folder, limit):

@@ -12,6 +12,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
+from longrein.errors import CallRefused
 from longrein.ledger.records import EpisodeRecord, LifeRecord, Medium
 from longrein.reporting import csv_table
 from longrein.reporting.log import TrialLog
@@ -244,3 +245,13 @@ def test_a_plain_log_loads_nothing_heavy(tmp_path):
         "assert not {'pyarrow', 'PIL', 'rich', 'jax', 'pandas'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
+@pytest.mark.parametrize(
+    "change", [{"training_iteration": 1}, {"timesteps_total": "many"}, {"time_total_s": None}]
+)
+def test_a_result_whose_counters_were_changed_is_refused(log, change):
+    iterate(log)
+    with pytest.raises(CallRefused, match=f"{next(iter(change))}' cannot be changed"):
+        iterate(log, **change)
+    assert len(rows(log.directory / "progress.csv")) == 1

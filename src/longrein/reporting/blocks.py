@@ -20,7 +20,7 @@ from longrein.reporting.columns import as_numpy, fill, numbers, validity
 from longrein.reporting.journal import unpacked
 from longrein.reporting.recorder import EPISODES_KEY, LAYOUT_KEY, PARTS, VERSION, VERSION_KEY
 from longrein.reporting.row_groups import Schema
-from longrein.reporting.tables import trial_folders
+from longrein.reporting.tables import trial_folders, trial_index
 
 _INDEX = msgspec.json.Decoder(list[msgspec.Raw])
 _ENTRY = msgspec.json.Decoder(tuple[int, list[Any]])
@@ -49,7 +49,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 class RecordingFile:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.trial = path, trial_index(path.absolute().parent.parent)
         with _reading(path):
             self._metadata = pq.read_metadata(path)
             self._footer = {k.decode(): v for k, v in (self._metadata.metadata or {}).items()}

@@ -61,7 +61,7 @@ class Board:
                 self._add(event)
 
     def result(self, result: Mapping[str, Any], when: float) -> None:
-        event = Event(wall_time=when, step=result.get("timesteps_total") or 0)
+        event = Event(wall_time=when, step=result.get("timesteps_total", 0))
         for key, value in result.items():
             if isinstance(value, int | float):
                 event.summary.value.add(tag=key, simple_value=value)

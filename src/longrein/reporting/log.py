@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from longrein.errors import StorageError
+from longrein.errors import CallRefused, StorageError
 from longrein.ledger.records import EpisodeRecord, Layout, Medium, Step
 from longrein.reporting import files
 from longrein.reporting.board import EVENT_FILES, Board
@@ -53,10 +53,12 @@ class TrialLog:
         self._tags = Keys()  # For what is not journalled, so that a replay gives the same keys.
         self._lock, self._flushing = threading.Lock(), threading.Lock()
         self._waiting: deque[Callable[[], None]] = deque()
-        self._media_bytes = self._entries = 0
+        self._media_bytes = self._entries = self._written = 0
         self._closed = threading.Event()
 
         folder = directory / "journal"
+        if (directory / "episodes.csv").exists() and not (folder / "episodes").exists():
+            raise StorageError(f"{folder / 'episodes'} is missing, so the trial cannot go on")
         with files.storing(folder):
             (folder / "tables").mkdir(parents=True, exist_ok=True)
         self._journal = Journal(folder / "episodes")
@@ -156,6 +158,7 @@ class TrialLog:
         """Log what `end_iteration` returned, with whatever has been added to it."""
         entry = Reported(time.time(), msgspec.to_builtins(result, enc_hook=as_builtin))
         with self._lock:
+            self._check_counters(entry.result)
             self._journal.add(entry)
             self._note_result(entry.result)
             self._waiting.append(partial(self._show_result, entry))
@@ -199,10 +202,24 @@ class TrialLog:
             self._show_episode, record, entry.iteration, entry.time, figures, self.episodes
         )
 
+    def _check_counters(self, result: dict[str, Any]) -> None:
+        """Users' callbacks can change a result, and a replay relies on these keys."""
+        iteration, steps = result.get("training_iteration"), result.get("timesteps_total", 0)
+        sound = {
+            "training_iteration": type(iteration) is int
+            and self._written < iteration <= self.iteration,
+            "timesteps_total": type(steps) is int and 0 <= steps < 2**63,
+            "time_total_s": type(result.get("time_total_s", 0)) in (int, float),
+        }
+        for key, is_sound in sound.items():
+            if not is_sound:
+                raise CallRefused(f"result {key!r} cannot be changed, got {result.get(key)!r}")
+
     def _note_result(self, result: dict[str, Any]) -> None:
         self.last_result = (self.last_result or {}) | result
-        self.timesteps = max(self.timesteps, result.get("timesteps_total") or 0)
-        self.seconds = max(self.seconds, result.get("time_total_s") or 0.0)
+        self._written = result["training_iteration"]
+        self.timesteps = max(self.timesteps, result.get("timesteps_total", 0))
+        self.seconds = max(self.seconds, result.get("time_total_s", 0.0))
 
     def _show_episode(
         self,
@@ -276,9 +293,8 @@ class TrialLog:
         self._sheets.move(self.directory)
         write_running(self.directory, [])
         self._steps.recover(recorded)
-        written = self.last_result["training_iteration"] if self.last_result else 0
         for iteration, result in unwritten.items():
-            if iteration > written:
+            if iteration > self._written:
                 self.write_result(result | {"time_total_s": self.seconds})
         self._flush()
 

@@ -152,6 +152,7 @@ class Episode(_Arrays):
         self.id, self.serial, self.status = record.id, record.serial, record.status
         self.length, self.total_reward = record.length, record.reward
         self.training, self.metrics = record.training, record.metrics
+        self.trial = block.file.trial
         self._block, self._span, self.lives = block, slice(start, stop), record.lives
         several = block.file.layout.multi_agent and len({life.agent for life in self.lives}) != 1
         self._own = None if several else self._span

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import os
+import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -67,8 +68,7 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     folder = Path(path)
     trials = trial_folders(folder)
     if not trials and (folder / "episodes.csv").is_file():
-        number = folder.resolve().name.removeprefix("trial_")
-        trials = {int(number) if number.isdecimal() else 0: folder}
+        trials = {trial_index(folder.resolve()) or 0: folder}
     if not trials:
         raise StorageError(f"{folder} is not a run's folder: it has no trial_0")
     return Run(folder, trials)
@@ -76,8 +76,13 @@ def load_run(path: str | os.PathLike[str]) -> Run:
 
 def trial_folders(run: Path) -> dict[int, Path]:
     """A run's trials by index, in order."""
-    numbered = ((path.name.removeprefix("trial_"), path) for path in run.glob("trial_*"))
-    return dict(sorted((int(number), path) for number, path in numbered if number.isdecimal()))
+    found = ((trial_index(path), path) for path in run.glob("trial_*"))
+    return dict(sorted((index, path) for index, path in found if index is not None))
+
+
+def trial_index(folder: Path) -> int | None:
+    match = re.fullmatch(r"trial_(\d+)", folder.name)
+    return int(match[1]) if match else None
 
 
 def read_csv(path: Path, keep: Callable[[str], bool] = lambda _: True) -> Any:

@@ -100,6 +100,6 @@ def _brief(value: Any) -> str:
         return "(" + ", ".join(parts + ["…"] * (len(value) > _MAX_NUMBERS)) + ")"
     if isinstance(value, np.ndarray):
         first = value.flat[:_MAX_NUMBERS].tolist()
-        text = ", ".join(f"{x:.3g}" if isinstance(x, float) else str(x) for x in first)
+        text = ", ".join(f"{x:z.3g}" if isinstance(x, float) else str(x) for x in first)
         return f"[{text}]" if value.size <= _MAX_NUMBERS else f"[{text}, … shape {value.shape}]"
     return str(value)

@@ -62,13 +62,14 @@ class Chart {
     const axis = { stroke: themed("--soft"), grid: lines, ticks: { show: false }, font: "11px system-ui, sans-serif" };
     const named = (show) => (value) => (value == null ? "" : categories ? (categories[value] ?? "") : show(value));
     const whole = (_, values) => values.map((value) => (Number.isInteger(value) ? tick(value) : ""));
+    const decades = (_, values) => values.map((value) => (value.toExponential(3).startsWith("1.0") ? value : null));
     const few = (plot, at) => plot.data[at].filter((value) => value != null).length <= (stepped ? 1 : 12);
     return {
       ...this.size(),
       scales: { x: { time: false }, y: { distr: log ? 3 : 1 } },
       axes: [
         { ...axis, size: 24, values: whole },
-        { ...axis, size: 52, values: (_, values) => values.map(named(tick)) },
+        { ...axis, size: 56, ...(log && { grid: { ...lines, filter: decades } }), values: (_, values) => values.map(named(tick)) },
       ],
       legend: { markers: { width: 0, fill: (_, at) => series[at - 1]?.paint } },
       cursor: { y: false, focus: { prox: 12 } },

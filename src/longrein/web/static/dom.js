@@ -23,7 +23,8 @@ function figure(value) {
   if (typeof value !== "number") return typeof value === "string" ? value : JSON.stringify(value);
   const size = Math.abs(value);
   if (size >= 1e15 || (size > 0 && size < 1e-3)) return Number(value.toPrecision(3)).toExponential();
-  return size >= 1000 ? WHOLE.format(value) : String(Number(value.toPrecision(4)));
+  const digits = size > 0.99 && size < 1 ? 6 : 4; // A discount matters by how near to 1 it is.
+  return size >= 1000 ? WHOLE.format(value) : String(Number(value.toPrecision(digits)));
 }
 
 const tick = (value) => (Math.abs(value) >= 1e4 && Math.abs(value) < 1e15 ? SHORT.format(value) : figure(value));

@@ -14,7 +14,7 @@ function showPopulation({ trials, lineage, best }, focus, choose) {
 
   byId("family").hidden = !lineage.length;
   if (lineage.length) {
-    const caption = html("span", { class: "note" }, ` A colour is a founder's weights. Bold is the ancestry of trial ${focus.index}.`);
+    const caption = html("span", { class: "note" }, ` A dot marks a donor, and a colour the trial that the weights began in. Bold is the ancestry of trial ${focus.index}.`);
     byId("family").replaceChildren(html("figcaption", {}, "Family tree", caption), familyTree(trials, lineage, focus));
   }
   showCharts(byId("value-charts"), lineage.length ? names.map((name) => valueChart(name, trials, lineage, focus)) : []);
@@ -45,7 +45,7 @@ function familyTree(trials, lineage, focus) {
   const height = (trials.length + 1) * lane;
 
   const draw = ({ lane: own, from, founder, parent, copy }, to, bold) => {
-    const bend = Math.min(14, x(to) - x(from));
+    const bend = Math.min(48, x(to) - x(from));
     const start = parent
       ? `M${x(from)},${y(parent.lane)} C${x(from) + bend},${y(parent.lane)} ${x(from)},${y(own)} ${x(from) + bend},${y(own)}`
       : `M${x(from)},${y(own)}`;
@@ -63,6 +63,8 @@ function familyTree(trials, lineage, focus) {
       svg("text", { x: x(part * end), y: height - 3, "text-anchor": "middle" }, tick(Math.round(part * end)))),
     stretches.map((stretch) => draw(stretch, stretch.to, false)),
     ancestry,
+    stretches.filter(({ copy }) => copy).map(({ from, parent, founder, copy }) =>
+      svg("circle", { cx: x(from), cy: y(parent.lane), r: 4.5, fill: colour(founder) }, svg("title", {}, story(copy)))),
   );
 }
 
