@@ -104,6 +104,7 @@ class Knobs(NamedTuple):
     lr: Any
     gae_lambda: Any
     clip: Any
+    max_kl: Any
     entropy_coeff: Any
     value_coeff: Any
     max_grad_norm: Any
@@ -194,6 +195,7 @@ class PPO:
             value_at(settings.lr, progress.timesteps),
             settings.gae_lambda,
             settings.clip,
+            settings.max_kl,
             value_at(settings.entropy_coeff, progress.timesteps),
             settings.value_coeff,
             settings.max_grad_norm,
@@ -268,11 +270,13 @@ def learn(
         ratio = jnp.exp(jnp.where(log_ratio < 20, log_ratio, 20.0))
         limit = 1 + jnp.sign(advantage) * knobs.clip
         gain = importance * advantage * jnp.where((ratio - limit) * advantage < 0, ratio, limit)
-        terms = [-gain, jnp.square(value - target), entropy]
-        watched = lax.stop_gradient([ratio - 1 - log_ratio, jnp.abs(ratio - 1) > knobs.clip])
+        clipped = (jnp.abs(ratio - 1) > knobs.clip).astype(jnp.float32)
+        terms = [-gain, jnp.square(value - target), entropy, ratio - 1 - log_ratio, clipped]
         weight = (picked >= 0).astype(jnp.float32)
-        means = jnp.stack(terms + watched) @ weight / (weight @ weight)
-        return means[0] + knobs.value_coeff * means[1] - knobs.entropy_coeff * means[2], means
+        means = jnp.stack(terms) @ weight / (weight @ weight)
+        near = means[3] < knobs.max_kl
+        shares = [near, knobs.value_coeff, near * -knobs.entropy_coeff, ~near, 0.0]
+        return means @ lax.stop_gradient(jnp.array(shares)), means
 
     def descend(index: Array, carry: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
         weights, adam, totals = carry
@@ -305,18 +309,19 @@ def _targets(
     # A minibatch at a time, as a whole batch of images would take gigabytes.
     seen = (batch.rows, batch.next_obs, batch.next_state)
     parts = jax.tree.map(lambda x: x.reshape(len(x) // width, width, *x.shape[1:]), seen)
-    logp, value, next_value = lax.map(look, parts).reshape(-1, 3).T
-    value, next_value = returns.raw(value), returns.raw(next_value)
+    logp, output, next_output = lax.map(look, parts).reshape(-1, 3).T
+    value, next_value = returns.raw(output), returns.raw(next_output)
 
     trace = knobs.gae_lambda * jnp.append(~batch.rows.fresh[1:], False)
     advantage = advantages(batch.reward, batch.discount, trace, value, next_value)
     target = value + advantage
     weight = (jnp.arange(len(target)) < batch.count) / batch.count
-    mean, std = mean_and_std(jnp.stack([advantage, target]), weight)
-    returns = returns.merged(mean[1], std[1], batch.count)
-    explained = 1 - jnp.square(std[0] / (std[1] + 1e-4 * returns.unit))
+    mean, std = mean_and_std(jnp.stack([advantage, target, output]), weight)
+    returns = returns.fitted(mean[1], std[1], batch.count, mean[2])
+    explained = 1 - jnp.minimum(jnp.square(std[0] / (std[1] + 1e-4 * returns.unit)), 2)
     importance = jnp.minimum(jnp.exp(logp - batch.logp), _MOST_IMPORTANCE)
-    advantage = (advantage - mean[0]) / (std[0] + 1e-3 * returns.unit)
+    # The floor keeps a solved task's leftover noise from being blown up into a signal.
+    advantage = (advantage - mean[0]) / jnp.maximum(std[0], 0.1 * returns.unit)
     return jnp.stack([logp, importance, advantage, returns.scaled(target)], 1), returns, explained
 
 

@@ -37,31 +37,31 @@ def mean_and_std(x: Array, weight: Array) -> tuple[Array, Array]:
 
 
 class ReturnScale(NamedTuple):
-    """A critic predicts returns in these units, so the size of rewards does not matter."""
+    """A critic's output times `unit` plus `offset` is a return, so rewards can be of any size."""
 
-    mean: Any
+    offset: Any
     std: Any
-    weight: Any
-    """How many steps the figures rest on."""
+    steps: Any
+    """How many steps the deviation rests on."""
 
     @staticmethod
     def new() -> ReturnScale:
         return ReturnScale(*np.zeros(3, np.float32))
 
-    def merged(self, mean: Array, std: Array, weight: Array) -> ReturnScale:
-        total = self.weight + weight
-        share, gap = weight / total, mean - self.mean
-        kept = jnp.sqrt(1 - share) * jnp.hypot(self.std, jnp.sqrt(share) * gap)
-        return ReturnScale(self.mean + share * gap, jnp.hypot(kept, jnp.sqrt(share) * std), total)
+    def fitted(self, mean: Array, std: Array, steps: Array, mean_output: Array) -> ReturnScale:
+        """After returns with these moments. The offset makes the critic right on average."""
+        share = steps / (self.steps + steps)
+        std = jnp.hypot(jnp.sqrt(1 - share) * self.std, jnp.sqrt(share) * std)
+        std = jnp.maximum(std, 1e-4 * jnp.abs(mean))
+        scale = ReturnScale(mean, std, self.steps + steps)
+        return scale._replace(offset=mean - scale.unit * mean_output)
 
     @property
-    def unit(self) -> Array:
-        return jnp.maximum(self.std, 1e-4 * jnp.abs(self.mean) + 1e-20)
+    def unit(self) -> Any:
+        return self.std + 1e-20
 
-    def raw(self, x: Array) -> Array:
-        value: Array = x * self.unit + self.mean
-        return value
+    def raw(self, output: Array) -> Any:
+        return output * self.unit + self.offset
 
-    def scaled(self, x: Array) -> Array:
-        value: Array = (x - self.mean) / self.unit
-        return value
+    def scaled(self, value: Array) -> Any:
+        return (value - self.offset) / self.unit

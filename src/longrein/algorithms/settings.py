@@ -35,6 +35,8 @@ class PPOSettings(
     """How far advantages trust rewards (1) over the critic (0)."""
     clip: Positive = 0.2
     """How far one update may move an action's probability, as a ratio."""
+    max_kl: Positive = 0.03
+    """A minibatch on which the update has moved the policy further than this pulls it back."""
     entropy_coeff: Schedule = 0.0
     """The bonus for keeping choices random."""
     value_coeff: NonNegative = 0.5
@@ -49,7 +51,7 @@ class PPOSettings(
     """If set, a partial batch is trained on after this long."""
 
     mutable: ClassVar[frozenset[str]] = frozenset(
-        {"lr", "epochs", "gamma", "gae_lambda", "clip"}
+        {"lr", "epochs", "gamma", "gae_lambda", "clip", "max_kl"}
         | {"entropy_coeff", "value_coeff", "max_grad_norm"}
     )
 

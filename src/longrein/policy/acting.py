@@ -52,16 +52,11 @@ def acting_graph(acting: Acting, role: Role) -> bytes:
     if key not in _graphs:
         if len(_graphs) >= _GRAPHS_KEPT:
             _graphs.clear()
-        _graphs[key] = _build(acting, role, frozen=False).serialised()
+        _graphs[key] = _build(acting, role)
     return _graphs[key]
 
 
-def frozen_graph(acting: Acting, role: Role, metadata: dict[str, str]) -> bytes:
-    """The greedy policy, with its weights inside."""
-    return _build(acting, role, frozen=True).serialised(metadata)
-
-
-def _build(acting: Acting, role: Role, frozen: bool) -> Graph:
+def _build(acting: Acting, role: Role) -> bytes:
     graph, policy = Graph(), acting.policy
     observation = [
         _for_network(graph, leaf, graph.input(name, leaf.dtype, leaf.shape))
@@ -72,13 +67,10 @@ def _build(acting: Acting, role: Role, frozen: bool) -> Graph:
     mask_size, memory_size = role.masks.size, policy.encoder.memory_size
     mask = graph.input(names.MASK, np.bool_, (mask_size,)) if mask_size else None
     memory = graph.input(names.MEMORY, np.float32, (memory_size,)) if memory_size else None
-
-    def given(name: str, array: Any, batched: bool) -> Value:
-        return graph.constant(array) if frozen else graph.input(name, "f4", array.shape, batched)
-
     sizes = policy.noise_sizes().items()
-    noise = {kind: given(names.NOISE + kind, np.zeros(size), True) for kind, size in sizes if size}
-    weights = [given(name, array, False) for name, array in to_arrays(acting).items()]
+    noise = {kind: graph.input(names.NOISE + kind, np.float32, (n,)) for kind, n in sizes if n}
+    arrays = to_arrays(acting).items()
+    weights = [graph.input(name, np.float32, x.shape, batched=False) for name, x in arrays]
 
     inputs = (observation, mask, memory, noise)
     examples = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), inputs, is_leaf=_is_value)
@@ -90,9 +82,8 @@ def _build(acting: Acting, role: Role, frozen: bool) -> Graph:
     for name, leaf, action in zip(action_names, role.actions.leaves, actions):
         graph.output(name, _for_simulator(graph, leaf, action))
     for name, output in outputs.items():
-        if not (frozen and name in (names.LOGP, names.DRAW)):
-            graph.output(name, output)
-    return graph
+        graph.output(name, output)
+    return graph.serialised()
 
 
 def _is_value(x: Any) -> bool:

@@ -26,7 +26,7 @@ def from_arrays(
 ) -> Tree:
     """A tree like `like` that holds copies of `arrays`, or `error` if they do not fit it."""
     expected = to_arrays(like)
-    for name in sorted(expected.keys() | arrays.keys()):
+    for name in expected | arrays:
         wanted, got = (
             f"shape {list(np.shape(given[name]))}" if name in given else "no such array"
             for given in (expected, arrays)

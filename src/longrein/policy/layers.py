@@ -130,7 +130,7 @@ class Attention(eqx.Module):
         self.entity = Dense(entity_size, self.WIDTH, rng)
         self.context = Dense(context_size, self.WIDTH, rng, 1.0)
         self.mix = Dense(self.WIDTH, self.WIDTH, rng)
-        self.score = Dense(self.WIDTH, self.HEADS, rng, 1.0)
+        self.score = Dense(self.WIDTH, self.HEADS, rng, 0.1)
 
     def __call__(self, entities: Array, present: Array, context: Array) -> tuple[Array, Array]:
         """The summary, and the weights as [heads, entities]. Absent entities weigh 0."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -127,26 +127,16 @@ class Graph:
         name = self._reshaped(x, x.view)
         return name if x.view == x.shape else self.node("Expand", name, self.integers(x.shape))
 
-    def serialised(self, metadata: dict[str, str] | None = None) -> bytes:
-        """The model, less the nodes and constants that no output needs."""
-        needed, nodes = {port.name for port in self._outputs}, []
-        for node in reversed(self._nodes):
-            if node.output[0] in needed:
-                needed.update(node.input)
-                nodes.append(node)
-        constants = [
-            numpy_helper.from_array(array, name)
-            for name, array in self._constants.items()
-            if name in needed
-        ]
-        graph = helper.make_graph(nodes[::-1], "policy", self._inputs, self._outputs, constants)
+    def serialised(self) -> bytes:
+        constants = [numpy_helper.from_array(x, name) for name, x in self._constants.items()]
+        graph = helper.make_graph(self._nodes, "policy", self._inputs, self._outputs, constants)
+        prune(graph)
         model = helper.make_model(
             graph,
             opset_imports=[helper.make_opsetid("", OPSET)],
             ir_version=_IR_VERSION,
             producer_name="longrein",
         )
-        helper.set_model_props(model, metadata or {})
         return bytes(model.SerializeToString())
 
     def _aligned(self, x: Value, rank: int) -> str:
@@ -159,6 +149,23 @@ class Graph:
         if x.stored == shape:
             return x.name
         return self.node("Reshape", x.name, self.integers((0, *shape) if x.batched else shape))
+
+
+def prune(graph: Any) -> None:
+    """Drop the nodes and constants that no output needs."""
+    needed = {port.name for port in graph.output}
+    for index in reversed(range(len(graph.node))):
+        if graph.node[index].output[0] in needed:
+            needed.update(graph.node[index].input)
+        else:
+            del graph.node[index]
+    keep_only(graph.initializer, needed)
+
+
+def keep_only(named: Any, names: Container[str]) -> None:
+    for index in reversed(range(len(named))):
+        if named[index].name not in names:
+            del named[index]
 
 
 def _port(name: str, value: Value) -> Any:
