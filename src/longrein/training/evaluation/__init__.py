@@ -1,0 +1,1 @@
+"""Play counted, seeded episodes with a frozen copy of the policies, and report on them."""
