@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from longrein.errors import (
@@ -19,6 +20,7 @@ from longrein.errors import (
 if TYPE_CHECKING:
     from longrein.client.policy_client import PolicyClient as PolicyClient
     from longrein.reporting.reading import read_episodes as read_episodes
+    from longrein.reporting.tables import load_run as load_run
     from longrein.rllib.external import ExternalEnv as ExternalEnv
     from longrein.rllib.external import ExternalMultiAgentEnv as ExternalMultiAgentEnv
     from longrein.training.callbacks import Callbacks as Callbacks
@@ -36,6 +38,7 @@ __version__ = "0.1.0.dev0"
 _HOMES = {
     "PolicyClient": "client.policy_client",
     "read_episodes": "reporting.reading",
+    "load_run": "reporting.tables",
     "ExternalEnv": "rllib.external",
     "ExternalMultiAgentEnv": "rllib.external",
     "PolicyServer": "training.serving",
@@ -64,6 +67,11 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'longrein' has no attribute {name!r}")
+    if importlib.util.find_spec(f"longrein.{_HOMES[name].partition('.')[0]}") is None:
+        raise ImportError(
+            f"longrein.{name} is not in longrein-client, which has only PolicyClient; "
+            "uninstall that, and install longrein"
+        )
     return getattr(importlib.import_module(f"longrein.{_HOMES[name]}"), name)
 
 

@@ -91,6 +91,14 @@ def serve(
 
 
 @app.command
+def report(run: Path, /) -> None:
+    """Write the run's web page as one self-contained file, RUN/report.html."""
+    from longrein.web.report import write_report
+
+    print(f"Wrote {write_report(run)}")
+
+
+@app.command
 def import_rllib(path: Path, /, *, out: Path) -> None:
     """Turn RLlib's JSON step logs, a file or a folder of them, into a recording."""
     from longrein.rllib import importing

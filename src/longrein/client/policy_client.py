@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 import threading
 from dataclasses import dataclass
@@ -66,6 +67,9 @@ class PolicyClient:
             raise SettingsError(f'inference_mode: expected "remote" or "local": {inference_mode!r}')
         if not (update_interval in ("auto", None) or isinstance(update_interval, int | float)):
             raise SettingsError('update_interval: expected seconds, None or "auto"')
+        if inference_mode == "local" and importlib.util.find_spec("onnxruntime") is None:
+            advice = 'install "longrein-client[local]"'
+            raise SettingsError(f"local inference needs ONNX Runtime: {advice}")
         given = os.environ.get
         name = name or given("LONGREIN_SIMULATOR")
         self._session = Session(

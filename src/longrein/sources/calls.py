@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-import time
 from typing import TYPE_CHECKING, Any
 
 from longrein.acting.limits import Limits
@@ -26,8 +25,6 @@ class Calls:
         self._dealer, self._sessions, self._limits = dealer, sessions, limits
         self._gathered: list[tuple[Seat, list[Step], asyncio.Future[bool]]] = []
         self._held: list[asyncio.Future[None]] = []
-        self.held_seconds = 0.0
-        """How long requests have waited for the learner, added up over simulators."""
 
     async def run(self, session: Session, call: wire.Call) -> wire.Result | None:
         if type(call) is wire.GetAction:
@@ -156,10 +153,8 @@ class Calls:
             if not seat.collector.room:
                 seat.episode.cut_short("interrupted")
             elif seat.collector.holds(seat.episode):
-                began = time.monotonic()
                 self._held.append(asyncio.get_running_loop().create_future())
                 await self._held[-1]
-                self.held_seconds += time.monotonic() - began
             else:
                 return seat
 

@@ -52,6 +52,10 @@ class Session:
         self.refusals: deque[str] = deque(maxlen=5)
 
     @property
+    def connected(self) -> bool:
+        return bool(self.sockets) or self.leased
+
+    @property
     def busy(self) -> bool:
         return self.request is not None and self.reply is None
 
@@ -87,10 +91,14 @@ class Sessions:
         session.unseat(episode_id)
         self.open_episodes -= 1
 
+    def listed(self) -> list[Session]:
+        """Safe from any thread."""
+        return list(self.by_id.values())
+
     def close_expired(self) -> None:
         """A connected simulator may be silent for ever. One that is gone gets a while to return."""
         now, settings = self.clock(), self._settings
-        for session in list(self.by_id.values()):
+        for session in self.listed():
             grace = settings.lease_seconds if session.leased else settings.abandon_after_seconds
             if not (session.sockets or session.busy) and now - session.heard >= grace:
                 self.close(session)
@@ -98,7 +106,7 @@ class Sessions:
     def abandon_disconnected(self, collector: Collector) -> None:
         """The trial is ending, so these episodes' simulators will not be back in time."""
         for session in self.by_id.values():
-            if not (session.sockets or session.leased or session.told_finished):
+            if not (session.connected or session.told_finished):
                 for seat in session.seats.values():
                     if seat.collector is collector:
                         seat.episode.cut_short("abandoned")

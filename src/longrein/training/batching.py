@@ -67,6 +67,8 @@ class Batcher(Collector):
         self._lag: Counter[str] = Counter()
         self._taken: Counter[str] = Counter()
         self._taken_at = dict.fromkeys(intakes, time.monotonic())
+        self._waited = 0.0
+        self._behind_since: float | None = None
         self._spent_at: float | None = None
         self._running_at, self._running_before = time.monotonic(), 0
         self._showing_running = False
@@ -178,6 +180,16 @@ class Batcher(Collector):
     def paused(self) -> bool:
         return self._row_timesteps >= self.pause_at and not self.finished
 
+    @property
+    def learned_all(self) -> bool:
+        return self.finished and not any(cut.batches for cut in self.cuts.copy())
+
+    @property
+    def waited(self) -> float:
+        """How long the learner has been as far behind as it may be."""
+        since = self._behind_since
+        return self._waited + (0.0 if since is None else time.monotonic() - since)
+
     def _close_episodes(self) -> None:
         self.before_finish(self)
         super().finish()
@@ -227,6 +239,8 @@ class Batcher(Collector):
 
     def _update_held(self) -> None:
         behind = max(self._lag.values(), default=0) > self._max_lag
+        if behind != (self._behind_since is not None):
+            self._waited, self._behind_since = self.waited, time.monotonic() if behind else None
         waits = self.paused or (behind and not (self._realtime or self.relaxed))
         self.held = not self.finished and (waits or self._reporter.desk.swamped)
 

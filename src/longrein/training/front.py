@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,11 +14,13 @@ from longrein.sources.access import Access
 from longrein.sources.launcher import Launcher
 from longrein.sources.making import make_env
 from longrein.sources.settings import ServerSettings
+from longrein.training.activity import Activity
 from longrein.training.config import Config
 from longrein.training.host import TrialValues
 from longrein.training.routes import add_rllib_route
 from longrein.training.run_folder import RunFolder, read_file, write_file
 from longrein.training.server_host import ServerHost
+from longrein.web.routes import add_routes
 
 _HINT = """\
 Waiting for a simulator at {address}. A minimal one:
@@ -36,7 +37,7 @@ Waiting for a simulator at {address}. A minimal one:
 
 class Front:
     def __init__(
-        self, config: Config, folder: RunFolder, values: TrialValues, warn: Callable[[str], None]
+        self, config: Config, folder: RunFolder, values: TrialValues, activity: Activity
     ) -> None:
         self._config, self._folder = config, folder
         self._launcher: Launcher | None = None
@@ -54,12 +55,14 @@ class Front:
                     access,
                     folder.path / "simulators",
                     lambda: sum(status.episodes for status in host.statuses()),
-                    lambda: list(host.service.sessions.by_id.values()),
-                    warn,
+                    host.service.sessions.listed,
+                    activity.warn,
                 )
                 undo.callback(self._launcher.close, patient=False)
                 self._launcher.watch()  # They start up while the trials do.
+            activity.sessions = host.service.sessions.listed
             add_rllib_route(host.server, config.server)
+            add_routes(host.server.app, folder.path, activity.snapshot)
             host.start()
             write_file(folder.path / "address.txt", access.address + "\n")
             if config.env:
@@ -68,8 +71,7 @@ class Front:
 
     @property
     def simulators(self) -> int:
-        sessions = list(self.host.service.sessions.by_id.values())
-        return sum(bool(session.sockets or session.leased) for session in sessions)
+        return sum(session.connected for session in self.host.service.sessions.listed())
 
     @property
     def hint(self) -> str | None:

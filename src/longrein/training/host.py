@@ -45,7 +45,8 @@ class Report:
     idle: bool = False
     """Nothing will happen until the trainer gives a new interval, or stops the run."""
     ending: bool = False
-    """No trial is collecting any more."""
+    """No trial has anything left to collect or to learn."""
+    learner_waits: dict[int, float] = field(default_factory=dict)
 
 
 class Host:
@@ -82,10 +83,11 @@ class Host:
         error = next((trial.error for trial in trials if trial.error), None)
         done = all(trial.done for trial in trials) if trials else self.stopping
         idle = not self.remote and not any(trial.has_work for trial in trials)
-        ending = bool(trials) and all(trial.collector.finished for trial in trials)
+        ending = bool(trials) and all(trial.collector.learned_all for trial in trials)
         rows, standings, warnings = self._rows, self._standings, self._warnings
         self._rows, self._standings, self._warnings = [], {}, []
-        return Report(self.statuses(), rows, standings, warnings, error, done, idle, ending)
+        waits = {trial.index: trial.collector.waited for trial in trials}
+        return Report(self.statuses(), rows, standings, warnings, error, done, idle, ending, waits)
 
     def stop(self, reason: str) -> None:
         self.stopping = True

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from longrein.sources.making import env_factory
+from longrein.training.activity import Activity
 from longrein.training.config import Config
 from longrein.training.host import EnvHost, TrialValues
 from longrein.training.hosts import Hosts, OneHost, WorkerHosts
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 
 
 def start_hosts(
-    config: Config, folder: RunFolder, values: TrialValues, warn: Callable[[str], None]
+    config: Config, folder: RunFolder, values: TrialValues, activity: Activity
 ) -> tuple[Hosts, Front | None]:
     if config.env is None or _owns_its_loop(config.env.id):
         from longrein.training.front import Front
 
-        front = Front(config, folder, values, warn)
+        front = Front(config, folder, values, activity)
         return OneHost(front.host), front
     count = _worker_count(config)
     if count == 1:

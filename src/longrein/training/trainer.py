@@ -14,6 +14,7 @@ import msgspec
 from longrein.errors import SettingsError, TrainingFinished
 from longrein.reporting.console import Console
 from longrein.reporting.status import RunStatus
+from longrein.training.activity import Activity
 from longrein.training.config import Config
 from longrein.training.config_checks import check_config
 from longrein.training.config_reading import as_stored, load_config
@@ -65,6 +66,7 @@ class Trainer:
         self._stop_reason: str | None = None
         self._stopping = self._closed = False
         self._console = Console(self.dir, self.status, quiet)
+        self._activity = Activity(self._console.warn)
         self._closing = contextlib.ExitStack()
         self._closing.callback(self._folder.release if _resume else self._release_or_discard)
         self._started = False
@@ -160,7 +162,7 @@ class Trainer:
             folder.write_summary(summary)
         values = {index: trial.values for index, trial in enumerate(summary.trials)}
         self._hosts: Hosts
-        self._hosts, self._front = start_hosts(config, folder, values, self._console.warn)
+        self._hosts, self._front = start_hosts(config, folder, values, self._activity)
         if self._front:
             self._closing.callback(self._front.close)
         self._closing.callback(self._hosts.close)
@@ -168,6 +170,8 @@ class Trainer:
         if resume:
             self._write_settings()
         self._closing.enter_context(self._console)
+        if self._front:
+            self._console.say(f"Listening at {self.address}, which also shows the run in a browser")
         self._started = True
 
     def _write_settings(self) -> None:
@@ -185,7 +189,8 @@ class Trainer:
                 self._rows += report.rows
                 self._latest |= {row["trial_index"]: row for row in report.rows}
                 for warning in report.warnings:
-                    self._console.warn(warning)
+                    self._activity.warn(warning)
+                self._activity.learner_waits |= report.learner_waits
                 if report.error:
                     self._fail(report.error)
                 self._rounds.hear(report)
@@ -207,6 +212,7 @@ class Trainer:
         try:
             with self._closing:
                 self._rounds.save()
+                write_file(self.dir / "status.json", msgspec.json.encode(self._activity.snapshot()))
                 closing_words = conclude(self.config, self._rounds.summary, self._folder)
         except Exception as error:
             self._fail(error)

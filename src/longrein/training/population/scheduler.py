@@ -16,10 +16,13 @@ class Range(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """Where one value may lie. Give exactly one of the four."""
 
     uniform: tuple[float, float] | None = None
+    """A number from low to high."""
     log_uniform: tuple[float, float] | None = None
+    """A number from low to high, with each order of magnitude as likely."""
     integer: tuple[int, int] | None = None
-    """Both ends are included."""
+    """A whole number from low to high, both included."""
     choice: Annotated[list[Any], msgspec.Meta(min_length=1)] | None = None
+    """One of these. A mutation moves to a neighbour, so list them in order."""
 
     def __post_init__(self) -> None:
         if sum(kind is not None for kind in msgspec.structs.astuple(self)) != 1:
@@ -84,14 +87,8 @@ class Pbt(NamedTuple):
         broken = [member for member in scores if member not in ranked]
         count = min(math.ceil(len(scores) * self.quantile), len(scores) // 2)
         targets = [*ranked, *broken][len(scores) - max(count, len(broken)) :]
-        exploits = []
-        for target in targets:
-            # Copying an equal would only throw away a different line of search.
-            donors = [d for d in ranked[: max(count, 1)] if scores[d] != scores[target]]
-            if donors:
-                donor = rng.choice(donors)
-                exploits.append(Exploit(target, donor, self.explore(values[donor], rng)))
-        return exploits
+        donors = [rng.choice(ranked[:count]) for _ in targets] if ranked else []
+        return [Exploit(t, d, self.explore(values[d], rng)) for t, d in zip(targets, donors)]
 
     def explore(self, values: Values, rng: random.Random) -> Values:
         return {
