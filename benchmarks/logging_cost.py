@@ -1,4 +1,4 @@
-"""What logging and recording cost, how fast a recording reads back, and whether cost stays flat.
+"""What logging, recording, reading back and reporting cost, and whether the cost stays flat.
 
 Run `python benchmarks/logging_cost.py`. Figures are CPU time, the log's threads included.
 """
@@ -15,9 +15,11 @@ from longrein.ledger.records import EpisodeRecord, LifeRecord, Step
 from longrein.reporting.log import TrialLog
 from longrein.reporting.reading import read_episodes, read_steps
 from longrein.spaces import Box, Discrete
+from longrein.web.report import write_report
 
 STEPS = 1_000_000
 ITERATIONS = 10_000
+LARGE_RUN = 1_000_000
 LATE_KEY_EVERY = 50
 LEAST_READ_RATE = 1e6
 MOST_GROWTH = 1.5
@@ -103,11 +105,28 @@ def measure_flatness(folder, late_keys):
     return costs[-3:].mean() <= MOST_GROWTH * costs[:3].mean()
 
 
+def measure_a_large_run(run):
+    log = TrialLog(run / "trial_0", {})
+    for serial in range(LARGE_RUN):
+        log.episode(record(serial, 20, {"queue": serial / 3}), None)
+        if serial % (LARGE_RUN // ITERATIONS) == 0:
+            log.write_result(log.end_iteration() | {"timesteps_total": log.timesteps})
+    log.close()
+    start = time.process_time()
+    size = write_report(run).stat().st_size
+    reported = time.process_time()
+    TrialLog(run / "trial_0", {}).close()
+    print(f"a run of {LARGE_RUN:,} episodes")
+    print(f"  report  {reported - start:5.2f} s, {size / 1000:,.0f} kB")
+    print(f"  resume  {time.process_time() - reported:5.2f} s")
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         met = [measure_recording(root, length) for length in (20, 500)]
         met += [measure_flatness(root / f"flat{late}", late) for late in (False, True)]
+        measure_a_large_run(root / "large")
     print("Every target is met." if all(met) else "A target is missed.")
     return 0 if all(met) else 1
 

@@ -25,7 +25,7 @@ def read_frames(path: Path) -> Iterator[tuple[bytes, int]]:
 
     A last frame that a crash cut short is left out. Damage anywhere else is an error.
     """
-    with storing(path, "read"), path.open("rb") as file:
+    with storing(path, "read"), path.open("rb", buffering=2**20) as file:
         end = 0
         while len(head := file.read(_HEAD)) == _HEAD:
             (length,) = _LENGTH.unpack_from(head)

@@ -20,7 +20,7 @@ from longrein.errors import StorageError
 from longrein.reporting.columns import numbers
 from longrein.reporting.files import storing
 
-_TEXT = dict.fromkeys(("episode_id", "agent", "policy", "status"), pa.string())
+_TEXT = dict.fromkeys(("episode_id", "agent", "policy", "status", "case", "statistic"), pa.string())
 
 
 class Run:

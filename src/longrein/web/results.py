@@ -8,10 +8,12 @@ from typing import Any
 from longrein.reporting.tables import read_json_lines, trial_folders
 from longrein.training.run_folder import RunSummary, TrialSummary, read_summary
 from longrein.web.curves import trial_curves
+from longrein.web.evaluation import latest_evaluation
 from longrein.web.inspector import latest_episodes
 
 _POINTS = 200_000
 """For all of a run's curves together, which keeps the page light however many there are."""
+_PICTURE_BYTES = 2**23
 
 
 def results(run: Path, listed_episodes: int) -> dict[str, Any]:
@@ -27,7 +29,7 @@ def results(run: Path, listed_episodes: int) -> dict[str, Any]:
                 "values": own.values,
                 **trial_curves(folder, _POINTS // len(folders)),
                 "recorded": latest_episodes(folder, max(2, listed_episodes // len(folders))),
-                "evaluation": None,
+                "evaluation": latest_evaluation(folder, _PICTURE_BYTES // len(folders)),
             }
         )
     return {

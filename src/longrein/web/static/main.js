@@ -4,7 +4,7 @@ const POLL_MILLISECONDS = 2000;
 const RATE_SAMPLES = 5;
 
 const embedded = JSON.parse(byId("embedded").textContent);
-const view = { results: null, trial: null, source: null };
+const view = { results: null, trial: null, source: null, statistic: null };
 
 async function ask(path, headers) {
   const response = await fetch(path, { headers });
@@ -21,7 +21,7 @@ const inspector = new Inspector(
 );
 
 function change(changes) {
-  const { results, trial, source } = Object.assign(view, changes);
+  const { results, trial, source, statistic } = Object.assign(view, changes);
   if (!results) return;
   document.title = `${results.name} · Longrein`;
   byId("name").textContent = results.name;
@@ -34,7 +34,7 @@ function change(changes) {
   byId("source").value = source ?? (focus.iteration < 3 ? "by_episode" : "by_iteration");
   showCurves(trials, focus, byId("source").value, byId("filter").value);
   showPopulation(results, focus, (index) => change({ trial: index }));
-  showEvaluation(focus.evaluation);
+  showEvaluation(focus.evaluation, statistic);
   inspector.list(focus);
 }
 
@@ -89,6 +89,7 @@ prefersDark.addEventListener("change", ({ matches }) => setTheme(matches));
 byId("theme").addEventListener("click", () => setTheme(document.documentElement.dataset.theme !== "dark"));
 byId("trial").addEventListener("change", ({ target }) => change({ trial: Number(target.value) }));
 byId("source").addEventListener("change", ({ target }) => change({ source: target.value }));
+byId("statistic").addEventListener("change", ({ target }) => change({ statistic: target.value }));
 byId("filter").addEventListener("input", () => change({}));
 setTheme(prefersDark.matches);
 if (embedded) {
