@@ -96,6 +96,11 @@ def test_old_column_names(imported):
     assert cut.logp.tolist() == pytest.approx([math.log(0.5), math.log(0.25)])
 
 
+def test_times_may_start_below_zero_and_be_written_as_floats(imported):
+    (episode,) = imported(batch([1, 1], [0, 1], [0, 1]) | {"t": [-1.0, 0.0]})
+    assert (episode.t.tolist(), episode.status) == ([0, 1], "completed")
+
+
 def test_without_ids_and_times_the_endings_divide_episodes(imported):
     bare = batch(None, [0, 1, 0], [0, 1, 1])
     del bare["t"]
@@ -135,6 +140,7 @@ BAD_LINES = {
     "other JSON": ({"episode_returns": [1]}, "SampleBatch"),
     "missing column": (batch([2], [0], [1], actions=None), "no column 'actions'"),
     "short column": (GOOD | {"t": []}, "t: expected 1"),
+    "a fraction of a step": (GOOD | {"t": [0.5]}, "t: expected whole numbers"),
     "NaN": (GOOD | {"rewards": [math.nan]}, "rewards: .*NaN"),
     "another shape": (GOOD | {"obs": [[1.0, 2.0]]}, r"obs: expected shape \(1,\)"),
     "damaged column": (GOOD | {"obs": compressed(np.eye(9))[:-40]}, "obs: cannot unpack"),

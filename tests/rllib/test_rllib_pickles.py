@@ -14,8 +14,8 @@ SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=1
 DTYPES = arrays.boolean_dtypes() | arrays.integer_dtypes() | arrays.floating_dtypes()
 ARRAYS = arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, min_side=0, max_side=3))
 LEAVES = st.one_of(
-    st.none(), st.booleans(), st.integers(), st.floats(), st.text(max_size=4), st.binary(max_size=4),
-    ARRAYS, ARRAYS.map(np.transpose), DTYPES.flatmap(arrays.from_dtype),
+    st.none(), st.booleans(), st.integers(), st.floats(), st.text(max_size=4),
+    st.binary(max_size=4), ARRAYS, ARRAYS.map(np.transpose), DTYPES.flatmap(arrays.from_dtype),
 )  # fmt: skip
 VALUES = st.recursive(
     LEAVES,

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from longrein.acting.roster import SOLE_POLICY
 from longrein.errors import LongreinError, StorageError
 from longrein.rllib.pickles import read_pickle
+from longrein.spaces.codec import shown
 
 Column = Any
 """An array with a row for each step, or a dict or tuple of columns."""
@@ -95,7 +96,8 @@ def _tables(text: bytes) -> list[Table]:
     elif kind == "MultiAgentBatch" and isinstance(batch.get("policy_batches"), dict):
         batches = batch["policy_batches"]
     else:
-        raise ValueError('expected RLlib\'s "type": "SampleBatch" or "MultiAgentBatch"')
+        expected = "RLlib's SampleBatch, or a MultiAgentBatch with policy_batches"
+        raise ValueError(f"type: expected {expected}, got {shown(kind)}")
     if not all(isinstance(columns, dict) for columns in batches.values()):
         raise ValueError("expected a dict of columns for each policy")
     return [_table(name, batch) for name, batch in batches.items() if batch.get("rewards") != []]
@@ -113,9 +115,15 @@ def _table(policy: str, batch: dict[str, Any]) -> Table:
         if name not in batch and absent is not ...:
             return [absent] * rows
         array = np.asarray(unpacked(name))
-        if array.shape != (rows,) or array.dtype.kind not in kinds:
+        if array.shape != (rows,):
             raise ValueError(f"{name}: expected {rows} single values, got shape {array.shape}")
-        return list(array.tolist())
+        values = array.tolist()
+        if kinds == "iu" and array.dtype.kind == "f" and all(v.is_integer() for v in values):
+            return [int(value) for value in values]
+        if array.dtype.kind not in kinds:
+            expected = "whole numbers" if kinds == "iu" else "numbers"
+            raise ValueError(f"{name}: expected {expected}, got {shown(values)}")
+        return list(values)
 
     old = "terminateds" not in batch and "dones" in batch
     infos = unpacked("infos") if "infos" in batch else [None] * rows
