@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from longrein.training.callbacks import Callbacks as Callbacks
     from longrein.training.config import Config as Config
     from longrein.training.config_reading import load_config as load_config
+    from longrein.training.evaluation.afterwards import evaluate as evaluate
+    from longrein.training.evaluation.afterwards import load_evaluator as load_evaluator
+    from longrein.training.export import export as export
     from longrein.training.frozen import load_policy as load_policy
     from longrein.training.serving import PolicyServer as PolicyServer
     from longrein.training.trainer import Trainer as Trainer
@@ -45,6 +48,9 @@ _HOMES = {
     "Callbacks": "training.callbacks",
     "Config": "training.config",
     "load_config": "training.config_reading",
+    "evaluate": "training.evaluation.afterwards",
+    "load_evaluator": "training.evaluation.afterwards",
+    "export": "training.export",
     "load_policy": "training.frozen",
     "Trainer": "training.trainer",
     "resume": "training.trainer",

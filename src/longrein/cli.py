@@ -73,6 +73,47 @@ def replay(
 
 
 @app.command
+def evaluate(
+    run: Path,
+    /,
+    *,
+    episodes: Annotated[int | None, Parameter(help="How many of each case.")] = None,
+    cases: Annotated[str | None, Parameter(help="A TOML list, such as [0, 1, 2].")] = None,
+    workers: Annotated[int | None, Parameter(help="Processes to play in.")] = None,
+    seed: Annotated[int | None, Parameter(help="Fixes the episodes' seeds.")] = None,
+    sample: Sample = False,
+    trial: TrialIndex = None,
+    checkpoint: CheckpointName = "latest",
+    port: Annotated[int | None, Parameter(help="Where simulators connect.")] = None,
+    out: Annotated[Path | None, Parameter(help="Unset, under the trial's evaluation/.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Evaluate a run's frozen policies. What is left out comes from its evaluation settings."""
+    from longrein.training.evaluation.afterwards import evaluate_and_print
+
+    greedy = "false" if sample else None
+    given = {"episodes": episodes, "cases": cases, "seed": seed, "greedy": greedy}
+    texts = [f"evaluation.{key}={value}" for key, value in given.items() if value is not None]
+    texts += [] if port is None else [f"server.port={port}"]
+    changes = _parsed([*(overrides or ()), *texts])
+    evaluate_and_print(run, out, changes, workers=workers, trial=trial, checkpoint=checkpoint)
+
+
+@app.command
+def export(
+    run: Path,
+    /,
+    *,
+    out: Path,
+    policy: Annotated[str | None, Parameter(help="Which policy, if there are several.")] = None,
+    trial: TrialIndex = None,
+    checkpoint: CheckpointName = "latest",
+) -> None:
+    """Write a policy as one ONNX file that takes raw observations and gives final actions."""
+    print(f"Wrote {longrein.export(run, out, policy, trial, checkpoint)}")
+
+
+@app.command
 def serve(
     run: Path,
     /,

@@ -58,6 +58,9 @@ def _load_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise SettingsError(f"there is no file {path}")
     path = path.resolve()
+    main = sys.modules["__main__"]
+    if Path(getattr(main, "__file__", None) or "").resolve() == path:
+        return main  # Running the user's script again would start its training again.
     return _run_file(path, path.stat().st_mtime_ns)
 
 

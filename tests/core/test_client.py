@@ -48,16 +48,16 @@ def test_many_episodes_at_once(shared, mode, run, learner):
 
 
 def test_two_simulators_may_use_the_same_episode_id(run, learner):
-    with serving(run, ONE_AGENT) as trainer:
-        with (
-            longrein.PolicyClient(trainer.address) as a,
-            longrein.PolicyClient(trainer.address) as b,
-        ):
-            for reward, client in enumerate([a, b], 1):
-                client.get_action(client.start_episode(0), ZERO)
-                client.log_returns(0, reward)
-            for client in (a, b):
-                client.end_episode(0)
+    with (
+        serving(run, ONE_AGENT) as trainer,
+        longrein.PolicyClient(trainer.address) as a,
+        longrein.PolicyClient(trainer.address) as b,
+    ):
+        for reward, client in enumerate([a, b], 1):
+            client.get_action(client.start_episode(0), ZERO)
+            client.log_returns(0, reward)
+        for client in (a, b):
+            client.end_episode(0)
     assert column(run, "episodes", "reward") == [1, 2]
 
 

@@ -130,7 +130,7 @@ class Cast:
     def time(self, time: Any) -> float:
         now = as_number(time, "time")
         if self._time is not None and now < self._time:
-            raise refusal("time", f"{self._time:g} or later, as time only moves on", f"{now:g}")
+            raise refusal("time", f"{self._time} or later, as time only moves on", str(now))
         return now
 
     def by_agent(self, given: Any, name: str) -> dict[str, Any]:

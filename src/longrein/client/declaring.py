@@ -41,5 +41,5 @@ def _policy(name: str, given: Any) -> dict[str, Any]:
         if key in policy:
             policy[key] = as_space(policy[key], f"policies[{name!r}][{key!r}]")
     if isinstance(policy.get("agents"), list | tuple | range):
-        policy["agents"] = [str(agent) for agent in policy["agents"]]
+        policy["agents"] = list(policy["agents"])
     return policy

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any, cast
+import re
+from codecs import BOM_UTF8
+from typing import Any, cast, get_args
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from longrein.errors import CallRefused
-from longrein.protocol.messages import Array, ClientMessage, Failure, ServerMessage
+from longrein.protocol.messages import Array, Call, ClientMessage, Failure, ServerMessage
 
 
 def _plain(value: Any) -> Any:
@@ -33,8 +35,26 @@ def read_client_message(data: bytes | str, binary: bool) -> ClientMessage | Fail
     except RecursionError:
         return Failure("malformed", "the message is nested too deeply (limits.nesting)")
     except (msgspec.DecodeError, ValueError, TypeError, OverflowError) as error:
-        return Failure("malformed", f"the message is malformed: {str(error)[:300]}")
+        raw = data.encode() if isinstance(data, str) else data
+        if not binary and raw.startswith(BOM_UTF8) and not raw.startswith(BOM_UTF8 * 2):
+            return read_client_message(raw[len(BOM_UTF8) :], binary)  # As .NET writes it.
+        cause = _cause(str(error)[:300], raw, binary)
+        return Failure("malformed", f"the message is malformed: {cause}")
     return message
+
+
+def _cause(error: str, data: bytes, binary: bool) -> str:
+    """The decoder's error, with what a person needs to mend the message."""
+    if binary and data.startswith(b"{"):
+        return "a binary frame is read as MessagePack; send JSON in a text frame"
+    if at := re.fullmatch(r"JSON is malformed: .* \(byte (\d+)\)", error):
+        near = data[max(0, int(at[1]) - 30) : int(at[1]) + 10]
+        hint = "; JSON has no NaN or infinity" if re.search(rb"(?i)\b(nan|inf)", near) else ""
+        return f"{error}, near {near.decode(errors='replace')!r}{hint}"
+    if error.startswith("Invalid value") and error.endswith((".call`", ".type`")):
+        kinds = get_args(Call if error.endswith(".call`") else ClientMessage)
+        return f"{error}; expected one of {[kind.__struct_config__.tag for kind in kinds]}"
+    return error
 
 
 def pack_array(array: NDArray[Any]) -> Array:

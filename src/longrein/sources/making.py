@@ -35,6 +35,14 @@ def env_factory(env_id: Any) -> Callable[..., Any]:
     return factory
 
 
+def owns_its_loop(env_id: object) -> bool:
+    factory = env_factory(env_id)
+    external = sys.modules.get("longrein.rllib.external")
+    return bool(
+        external and isinstance(factory, type) and issubclass(factory, external.ExternalEnv)
+    )
+
+
 def adapt(env: Any) -> Adapter:
     pettingzoo = sys.modules.get("pettingzoo")
     if pettingzoo and isinstance(env, pettingzoo.AECEnv):

@@ -51,8 +51,11 @@ class Server:
             client_max_size=service.limits.message_bytes, middlewares=[self._guard]
         )
         """More routes may be added until `start`."""
-        self.app.router.add_get(wire.PATH, self._socket)
-        self.app.router.add_post(wire.PATH, self._post)
+        for path in (wire.PATH, f"{wire.PATH}/"):
+            # PUT is how some game engines send a body.
+            self.app.add_routes(
+                [web.get(path, self._socket), web.post(path, self._post), web.put(path, self._post)]
+            )
         self._links: set[_Link] = set()
         self._loop = _new_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="server", daemon=True)

@@ -14,7 +14,6 @@ from longrein.acting.limits import Limits
 from longrein.acting.roster import Roster
 from longrein.errors import CallRefused, EpisodeLost, LongreinError, TrainingFinished
 from longrein.protocol import messages as wire
-from longrein.protocol.encoding import to_msgpack
 from longrein.sources.calls import Calls
 from longrein.sources.collector import Collector
 from longrein.sources.sessions import Seat, Session, Sessions
@@ -118,7 +117,8 @@ class Service:
         """A retry gets the first reply. Anything else with an old number would be lost unseen."""
         if request.seq > latest.seq:
             return wire.Failure("out_of_order", f"request {latest.seq} is still being answered")
-        if request.seq < latest.seq or to_msgpack(request.calls) != to_msgpack(latest.calls):
+        # Compared as text, since NaN differs from itself.
+        if request.seq < latest.seq or repr(request.calls) != repr(latest.calls):
             expected = f"expected {latest.seq + 1}, got {request.seq}"
             return wire.Failure("out_of_order", f"seq must rise with each new request: {expected}")
         if session.reply is None:

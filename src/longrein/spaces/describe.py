@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 import numpy as np
@@ -134,7 +134,9 @@ def as_space(given: Any, name: str = "space") -> Space:
     try:
         space: Space = msgspec.convert(_as_mapping(given), Space)
     except (msgspec.ValidationError, TypeError) as error:
-        raise SettingsError(f"{name}: {error}") from None
+        kinds = ", ".join(str(kind.__struct_config__.tag) for kind in get_args(Space))
+        hint = f"; the types are {kinds}" if str(error).endswith("type`") else ""
+        raise SettingsError(f"{name}: {error}{hint}") from None
     return space
 
 
@@ -162,8 +164,8 @@ def _as_mapping(given: Any) -> Any:
     if "Sequence" in kinds and hasattr(given, "feature_space"):
         return {"type": "sequence", "space": _as_mapping(given.feature_space)}
     raise TypeError(
-        "expected a Box, Discrete, MultiDiscrete, MultiBinary, Dict, Tuple or Sequence space, "
-        f"got {type(given).__name__}"
+        'expected a space such as {"type": "discrete", "n": 2}, or Gymnasium\'s Box, Discrete, '
+        f"MultiDiscrete, MultiBinary, Dict, Tuple or Sequence, got {type(given).__name__}"
     )
 
 

@@ -73,6 +73,13 @@ class Hooks:
             for name in hooks:
                 self._add(instance, name)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """An evaluation worker's copy has the episode hooks alone."""
+        return {name: self._calls[name] for name in self._calls if name.startswith("on_episode_")}
+
+    def __setstate__(self, calls: dict[str, Any]) -> None:
+        self._calls, self._lock = calls, threading.RLock()
+
     def has(self, hook: str) -> bool:
         return hook in self._calls
 

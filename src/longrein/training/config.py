@@ -11,8 +11,10 @@ from longrein.acting.limits import Limits
 from longrein.algorithms.settings import AlgorithmSettings, PPOSettings
 from longrein.ledger.ledger import MetricsSettings
 from longrein.policy.settings import ModelSettings
+from longrein.sources.offline import OfflineSettings
 from longrein.sources.settings import EnvSettings, ServerSettings, SimulatorSettings
 from longrein.spaces import Space
+from longrein.training.evaluation.settings import EvaluationSettings
 from longrein.training.population.settings import PopulationSettings
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
@@ -114,9 +116,11 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     spaces: SpacesSettings | None = None
     policies: dict[str, PolicySettings] = {}
     env: EnvSettings | None = None
+    offline: OfflineSettings | None = None
     algorithm: AlgorithmSettings = field(default_factory=PPOSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
     metrics: MetricsSettings = field(default_factory=MetricsSettings)
+    evaluation: EvaluationSettings | None = None
     population: PopulationSettings = field(default_factory=PopulationSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     limits: Limits = field(default_factory=Limits)

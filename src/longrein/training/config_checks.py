@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from longrein.errors import SettingsError
+from longrein.training.algorithm_checks import check_algorithms
 from longrein.training.config import Config
 from longrein.training.config_reading import algorithm_for, model_for, with_values
+
+_SHARED_TABLES = ("server", "simulator", "evaluation", "population", "limits", "spaces")
 
 
 def check_config(config: Config) -> None:
@@ -24,12 +27,15 @@ def check_config(config: Config) -> None:
         with_values(config, change.values)
         _require_mutable(config, change.values, "schedule")
     _check_population(config)
+    check_algorithms(config)
 
 
 def _check_population(config: Config) -> None:
     population = config.population
+    if population.ranked_by.startswith("evaluation/") and not config.evaluation:
+        raise SettingsError(f"population.metric is {population.metric}, so add [evaluation]")
     for key, span in population.search.items():
-        if key.partition(".")[0] in ("server", "simulator", "population", "limits", "spaces"):
+        if key.partition(".")[0] in _SHARED_TABLES:
             raise SettingsError(f"population.search: all trials share {key}, so it cannot vary")
         for value in span.extremes():
             with_values(config, {key: value})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import difflib
 import functools
 import os
@@ -24,9 +25,11 @@ from longrein.training.config import Config
 from longrein.training.population.scheduler import Range
 
 Table = dict[str, Any]
-_CODE_KEYS = {"callbacks", "id", "module", "function", "script"}
+_CODE_KEYS = {"callbacks", "id", "module", "function", "script", "setup", "reset", "collect"}
 _PATH_KEYS = {"init_from", "path", "prefill", "cwd", "certificate", "private_key"}
 _WHOLE_KEYS = ("population.search.", "parameters.")  # What follows these is one key, dots and all.
+_WORDS = {"": None, "none": None, "null": None, "true": True, "false": False}
+_NOT_STORED = "<not stored: "
 _MOST_FILE_BYTES = 2**24
 _type_info = functools.cache(types.type_info)
 
@@ -34,7 +37,7 @@ _type_info = functools.cache(types.type_info)
 def load_config(source: Any = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """Settings from a TOML file's path, a dict or a Config, with values set by dotted key."""
     if isinstance(source, str | os.PathLike):
-        table, folder = _read_toml(Path(source)), Path(source).resolve().parent
+        table, folder = as_table(_read_toml(Path(source))), Path(source).resolve().parent
     elif source is None or isinstance(source, Config | Mapping):
         table, folder = as_table(source or {}), Path.cwd()
     else:
@@ -42,6 +45,7 @@ def load_config(source: Any = None, overrides: Mapping[str, Any] | None = None) 
     _tidy(table, _type_info(Config), "", folder)
     for key, value in (overrides or {}).items():
         _put(table, key, as_table(value))
+    _require_whole(table.get("env"), "env")
     config: Config = _convert(table, Config, "")
     return config
 
@@ -82,6 +86,8 @@ def as_table(value: Any) -> Any:
         return {key: as_table(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
         return [as_table(item) for item in value]
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
     if isinstance(value, np.generic):
         return value.item()
     return os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -95,6 +101,15 @@ def as_stored(config: Config) -> Table:
     return stored
 
 
+def _require_whole(value: Any, where: str) -> None:
+    """Refuse settings, read back from config.toml, that hold a stand-in for a Python object."""
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _require_whole(item, f"{where}.{key}")
+    elif isinstance(value, str) and value.startswith(_NOT_STORED):
+        raise SettingsError(f"{where} was a Python object ({value}); give it again in overrides")
+
+
 def parse_override(text: str) -> tuple[str, Any]:
     """`key=value`, where the value is TOML, or else plain text."""
     key, equals, value = text.partition("=")
@@ -103,15 +118,21 @@ def parse_override(text: str) -> tuple[str, Any]:
     try:
         return key.strip(), tomllib.loads(f"value = {value}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
-        return key.strip(), None if value.strip() in ("none", "null", "") else value
+        return key.strip(), _WORDS.get(value.strip().lower(), value)
 
 
-def _stored(value: Any) -> Any:
+def _stored(value: Any, code: bool = False) -> Any:
     if isinstance(value, dict):
-        return {str(key): _stored(item) for key, item in value.items() if item is not None}
+        return {str(k): _stored(v, k in _CODE_KEYS) for k, v in value.items() if v is not None}
     if isinstance(value, list | np.ndarray):
-        return [_stored(item) for item in (value if isinstance(value, list) else value.tolist())]
-    return value if isinstance(value, str | int | float) else reference_to(value)
+        return [
+            _stored(item, code) for item in (value if isinstance(value, list) else value.tolist())
+        ]
+    if isinstance(value, str | int | float):
+        return value
+    return (
+        reference_to(value) if callable(value) or code else f"{_NOT_STORED}{type(value).__name__}>"
+    )
 
 
 def _read_toml(path: Path) -> Table:
@@ -178,6 +199,7 @@ def _tidy(value: Any, kind: types.Type, where: str, folder: Path, depth: int = 0
             place = f"{where}.{key}".lstrip(".")
             if key not in fields:
                 raise _unknown(str(key), place, list(fields))
+            _check_choice(value[key], fields[key], place)
             value[key] = _anchor(key, value[key], folder)
             _tidy(value[key], fields[key], place, folder, depth + 1)
             if key in ("model", "algorithm") and isinstance(value[key], dict):
@@ -192,6 +214,14 @@ def _tidy(value: Any, kind: types.Type, where: str, folder: Path, depth: int = 0
     elif isinstance(value, list) and isinstance(kind, types.ListType):
         for index, item in enumerate(value):
             _tidy(item, kind.item_type, f"{where}[{index}]", folder, depth + 1)
+
+
+def _check_choice(value: Any, kind: types.Type, place: str) -> None:
+    """msgspec's own error does not list the choices."""
+    options = kind.types if isinstance(kind, types.UnionType) else (kind,)
+    match [option for option in options if not isinstance(option, types.NoneType)]:
+        case [types.LiteralType(values=choices)] if value is not None and value not in choices:
+            raise SettingsError(f"{place}: expected one of {list(choices)}, got {value!r}")
 
 
 def _structs(kind: types.Type) -> list[types.StructType]:
@@ -238,7 +268,8 @@ def _flatten_search(search: Table) -> None:
 
 def _unknown(key: str, place: str, siblings: list[str]) -> SettingsError:
     elsewhere = [path for path in _all_paths() if path.rpartition(".")[2] == key]
-    near = difflib.get_close_matches(key, siblings, 1)
+    near = [name for name in siblings if key.endswith(f"_{name}")]  # As in train_batch_size.
+    near += difflib.get_close_matches(key, siblings, 1)
     if guess := [place.removesuffix(key) + name for name in near] or elsewhere:
         return SettingsError(f"unknown setting {place}; did you mean {guess[0]}?")
     return SettingsError(f"unknown setting {place}; the keys there are {', '.join(siblings)}")

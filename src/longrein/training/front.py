@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-import threading
-from contextlib import ExitStack, suppress
-from typing import Any
-from urllib.parse import urlsplit
+from contextlib import ExitStack
 
-import msgspec
-
-from longrein.errors import SettingsError
-from longrein.sources.access import Access
-from longrein.sources.launcher import Launcher
-from longrein.sources.making import make_env
-from longrein.sources.settings import ServerSettings
 from longrein.training.activity import Activity
 from longrein.training.config import Config
+from longrein.training.crew import Crew, open_port
 from longrein.training.host import TrialValues
 from longrein.training.routes import add_rllib_route
-from longrein.training.run_folder import RunFolder, read_file, write_file
+from longrein.training.run_folder import RunFolder, write_file
 from longrein.training.server_host import ServerHost
 from longrein.web.routes import add_routes
 
@@ -40,33 +31,23 @@ class Front:
         self, config: Config, folder: RunFolder, values: TrialValues, activity: Activity
     ) -> None:
         self._config, self._folder = config, folder
-        self._launcher: Launcher | None = None
-        self._failure: BaseException | None = None
-        self._envs: list[threading.Thread] = []
-        self.access = access = _open_port(config, folder)
+        self.access = access = open_port(config, folder.path)
         self.host = host = ServerHost(config, folder.path, values, access)
         with ExitStack() as undo:
             undo.callback(host.close)
             if access.token:
                 write_file(folder.path / "token.txt", access.token + "\n", private=True)
-            if config.simulator:
-                self._launcher = Launcher(
-                    config.simulator,
-                    access,
-                    folder.path / "simulators",
-                    lambda: sum(status.episodes for status in host.statuses()),
-                    host.service.sessions.listed,
-                    activity.warn,
-                )
-                undo.callback(self._launcher.close, patient=False)
-                self._launcher.watch()  # They start up while the trials do.
+            listed, simulators = host.service.sessions.listed, host.evaluations.simulators
+            self._crew = Crew(config, access, folder.path, self._episodes, listed, activity.warn)
+            undo.callback(self._crew.close, patient=False)
+            if simulators:
+                simulators.tend = self.watch
             activity.sessions = host.service.sessions.listed
             add_rllib_route(host.server, config.server)
             add_routes(host.server.app, folder.path, activity.snapshot)
             host.start()
             write_file(folder.path / "address.txt", access.address + "\n")
-            if config.env:
-                self._start_external_envs()
+            self._crew.start_envs()
             undo.pop_all()
 
     @property
@@ -84,46 +65,18 @@ class Front:
             arguments += ["observation_space=...", "action_space=..."]
         return _HINT.format(address=self.access.address, arguments=", ".join(arguments))
 
-    def watch(self) -> None:
-        """Raises if the simulators that the run started cannot go on."""
-        if failure := self._failure:
-            self._failure = None
-            raise failure
-        if self._envs and not any(thread.is_alive() for thread in self._envs):
+    def watch(self) -> bool:
+        """Whether the run starts simulators of its own. Raises if those cannot go on."""
+        self._crew.watch(restart=not self.host.finished)
+        if self._crew.returned:
             self.host.stop("every run() has returned")
-        if self._launcher and not self.host.finished:
-            self._launcher.watch()
+        return self._crew.expected
 
     def close(self) -> None:
         """After the host, which has told the simulators that training is over."""
-        if self._launcher:
-            self._launcher.close()
+        self._crew.close()
 
-    def _start_external_envs(self) -> None:
-        from longrein.rllib.external import run_external
-
-        def run(env: Any) -> None:
-            try:
-                run_external(env, self.access.local_address, self.access.token, self._config)
-            except Exception as error:
-                self._failure = error
-
-        assert self._config.env
-        for _ in range(self._config.env.count or 1):
-            env = make_env(self._config.env)
-            self._envs.append(threading.Thread(target=run, args=(env,), daemon=True))
-            self._envs[-1].start()
-
-
-def _open_port(config: Config, folder: RunFolder) -> Access:
-    """A resumed run takes its old port and token again, so that simulators find it."""
-    settings = ServerSettings(port=0) if config.env else config.server
-    settings = msgspec.structs.replace(
-        settings, token=settings.token or read_file(folder.path / "token.txt")
-    )
-    address = read_file(folder.path / "address.txt")
-    (folder.path / "address.txt").unlink(missing_ok=True)
-    if address and not settings.port:
-        with suppress(SettingsError):
-            return Access(msgspec.structs.replace(settings, port=urlsplit(address).port))
-    return Access(settings)
+    def _episodes(self) -> int:
+        simulators = self.host.evaluations.simulators
+        evaluated = simulators.episodes if simulators else 0
+        return evaluated + sum(status.episodes for status in self.host.statuses())

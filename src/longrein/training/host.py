@@ -21,6 +21,7 @@ from longrein.sources.environments import Environments
 from longrein.training import layouts
 from longrein.training.config import Config
 from longrein.training.config_reading import with_values
+from longrein.training.evaluation.during import Evaluations
 from longrein.training.results import Result
 from longrein.training.run_folder import trial_path
 from longrein.training.score import Standing
@@ -65,6 +66,7 @@ class Host:
         self._rows: list[Result] = []
         self._standings: dict[int, Standing] = {}
         self._warnings: list[str] = []
+        self.evaluations = Evaluations(config, len(values), lambda t: self._warnings.append(t))
 
     def statuses(self) -> list[TrialStatus]:
         if not self.trials:
@@ -89,8 +91,12 @@ class Host:
         waits = {trial.index: trial.collector.waited for trial in trials}
         return Report(self.statuses(), rows, standings, warnings, error, done, idle, ending, waits)
 
+    def interrupt(self) -> None:
+        """From any thread: end the evaluation under way, which would hold up a stop."""
+        self.evaluations.stopping = True
+
     def stop(self, reason: str) -> None:
-        self.stopping = True
+        self.stopping = self.evaluations.stopping = True
         for trial in self.trials.values():
             trial.stop(reason)
 
@@ -118,6 +124,7 @@ class Host:
     def close(self) -> None:
         self._learner.shutdown(cancel_futures=True)
         with ExitStack() as closing:
+            closing.callback(self.evaluations.close)
             for trial in self.trials.values():
                 closing.callback(trial.close)
 
@@ -126,7 +133,14 @@ class Host:
     ) -> dict[int, Trial]:
         notify, warn = self._work.set, lambda text: self._warnings.append(text)
         around = Surroundings(
-            self.config, Roster(layout), self._learner, self.remote, notify, wake_source, warn
+            self.config,
+            Roster(layout),
+            self._learner,
+            self.remote,
+            notify,
+            wake_source,
+            warn,
+            self.evaluations,
         )
         with ExitStack() as undo:
             trials = {}

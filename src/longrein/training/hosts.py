@@ -25,6 +25,9 @@ class Hosts(Protocol):
 
     def stop(self, reason: str) -> None: ...
 
+    def interrupt(self) -> None:
+        """From any thread: a stop is coming, so give up whatever would hold it up."""
+
     def statuses(self) -> list[TrialStatus]:
         """May be called from any thread."""
 
@@ -41,6 +44,7 @@ class OneHost:
     def __init__(self, host: Host) -> None:
         self.stop, self.statuses, self.close = host.stop, host.statuses, host.close
         self._host, self.done, self.ending = host, False, False
+        self.interrupt = host.interrupt
 
     def step(self) -> list[Report]:
         report = self._host.step()
@@ -111,6 +115,9 @@ class WorkerHosts:
         self._stop_reason = reason
         for link in self._links:
             self._call(link, "stop", reason)
+
+    def interrupt(self) -> None:
+        """Workers hear of a stop between their steps, so an evaluation is played to its end."""
 
     def statuses(self) -> list[TrialStatus]:
         statuses = [status for link in self._links for status in link.latest.statuses]

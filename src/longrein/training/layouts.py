@@ -120,7 +120,8 @@ def _declared(hello: Hello) -> Layout | None:
     state = None if hello.state_space is None else as_space(hello.state_space, "state_space")
     if hello.policies:
         try:
-            policies = msgspec.convert(hello.policies, dict[str, PolicySpaces])
+            named = {name: _with_text_ids(given) for name, given in hello.policies.items()}
+            policies = msgspec.convert(named, dict[str, PolicySpaces])
         except msgspec.ValidationError as error:
             raise SettingsError(f"policies: {error}") from None
         for policy in policies.values():
@@ -131,6 +132,12 @@ def _declared(hello: Hello) -> Layout | None:
     observation = as_space(hello.observation_space, "observation_space")
     action = as_space(hello.action_space, "action_space")
     return Layout(False, {SOLE_POLICY: PolicySpaces(observation, action, state=state)})
+
+
+def _with_text_ids(policy: Any) -> Any:
+    if isinstance(policy, dict) and isinstance(policy.get("agents"), list):
+        return policy | {"agents": [str(agent) for agent in policy["agents"]]}
+    return policy
 
 
 def _complete(

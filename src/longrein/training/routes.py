@@ -7,6 +7,7 @@ from typing import Any
 
 from aiohttp import web
 
+from longrein.protocol.messages import PATH
 from longrein.sources.server import Server
 from longrein.sources.settings import ServerSettings
 
@@ -19,6 +20,8 @@ def add_rllib_route(server: Server, settings: ServerSettings) -> None:
         return RllibBridge(server.service, settings.rllib_clients)
 
     async def handle(request: web.Request) -> web.StreamResponse:
+        if request.content_type == "application/json":
+            raise web.HTTPNotFound(text=f"Longrein takes JSON messages at {PATH}")
         response: web.StreamResponse = await bridge().handle(request)
         return response
 

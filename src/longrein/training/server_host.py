@@ -42,6 +42,7 @@ class ServerHost(Host):
         """Replaced whole, never changed in place, since the serving loop reads it."""
         self.roster: Roster | None = None
         self._settling = threading.Lock()
+        self.evaluations.serve_from(self)
 
     def start(self) -> None:
         """Make the trials if the spaces are known already, and begin to answer."""
@@ -53,7 +54,7 @@ class ServerHost(Host):
 
     @property
     def finished(self) -> bool:
-        if self.guests:
+        if self.guests or self.evaluations.keep_simulators:
             return False
         trials = self.trials.values()
         return not any(trial.collector.room for trial in trials) if trials else self.stopping

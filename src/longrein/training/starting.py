@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import sys
 from typing import TYPE_CHECKING
 
-from longrein.sources.making import env_factory
+from longrein.sources.making import owns_its_loop
 from longrein.training.activity import Activity
 from longrein.training.config import Config
 from longrein.training.host import EnvHost, TrialValues
@@ -21,7 +20,11 @@ if TYPE_CHECKING:
 def start_hosts(
     config: Config, folder: RunFolder, values: TrialValues, activity: Activity
 ) -> tuple[Hosts, Front | None]:
-    if config.env is None or _owns_its_loop(config.env.id):
+    if config.offline:
+        from longrein.training.offline_host import OfflineHost
+
+        return OneHost(OfflineHost(config, folder.path, values)), None
+    if config.env is None or owns_its_loop(config.env.id):
         from longrein.training.front import Front
 
         front = Front(config, folder, values, activity)
@@ -31,14 +34,6 @@ def start_hosts(
         return OneHost(EnvHost(config, folder.path, values)), None
     shares = [{i: values[i] for i in list(values)[first::count]} for first in range(count)]
     return WorkerHosts(config, folder.path, shares, Processes()), None
-
-
-def _owns_its_loop(env_id: object) -> bool:
-    factory = env_factory(env_id)
-    external = sys.modules.get("longrein.rllib.external")
-    return bool(
-        external and isinstance(factory, type) and issubclass(factory, external.ExternalEnv)
-    )
 
 
 def _worker_count(config: Config) -> int:

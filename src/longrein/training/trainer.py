@@ -132,6 +132,7 @@ class Trainer:
     def stop(self) -> None:
         """Ask for a clean stop. Safe from any thread, and from a callback."""
         self._stop_reason = self._stop_reason or "asked"
+        self._hosts.interrupt()
 
     def close(self) -> None:
         """Stop, write the last rows and checkpoints, and free the port."""

@@ -24,7 +24,9 @@ from longrein.training.checkpoints import Checkpoint
 from longrein.training.config import Config
 from longrein.training.config_reading import as_stored, with_values
 from longrein.training.desk import Desk
+from longrein.training.evaluation.during import Evaluations
 from longrein.training.learners import Learners
+from longrein.training.replays import Replays
 from longrein.training.reporter import Reporter
 from longrein.training.results import Result, Rows
 from longrein.training.saving import Saver
@@ -57,6 +59,7 @@ class Surroundings:
     """Says, from any thread, that a trial has work for the main thread."""
     wake_source: Callable[[], None]
     warn: Callable[[str], None]
+    evaluations: Evaluations
 
 
 class Trial:
@@ -74,6 +77,7 @@ class Trial:
         self.state = "running"
         self.hooks = Hooks(config.callbacks)
         self.learners = Learners(config, around.roster, index, saved)
+        self._replays = Replays(folder, self.learners)
         for algorithm in self.learners.algorithms.values():
             around.learner.submit(algorithm.warm_up)
 
@@ -92,6 +96,7 @@ class Trial:
 
     def start(self) -> None:
         self._call("on_run_start")
+        self._around.evaluations.prepare(self)
         if not self._begun:
             self._saver.save(self._capture())
 
@@ -266,6 +271,7 @@ class Trial:
 
     def _report(self, row: Result) -> Result:
         self.view.iteration = row["training_iteration"]
+        self._around.evaluations.add_to(row, self)
         self._call("on_train_result", result=row)
         try:
             self.rows.write(row)
@@ -278,9 +284,11 @@ class Trial:
         return row
 
     def _merit(self, row: Result) -> float | None:
-        """What makes a checkpoint the best: the population's metric, or else recent reward."""
+        """What makes a checkpoint the best: the population's metric, or else the reward."""
         population = self.config.population
-        value = row.get(population.metric or "episode_reward_recent")
+        evaluated = self.config.evaluation
+        reward = "evaluation/episode_reward_mean" if evaluated else "episode_reward_recent"
+        value = row.get(population.metric or reward)
         if not isinstance(value, int | float) or not math.isfinite(value):
             return None
         return -value if population.mode == "min" else value
@@ -318,6 +326,7 @@ class Trial:
                 checkpoint.policies[name].waiting = book.ready
         try:
             self.log.sync()
+            self._replays.save()
             path = self._saver.save(checkpoint)
         except LongreinError as error:
             self.fail(error)
