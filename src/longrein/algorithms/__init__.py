@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -9,6 +10,14 @@ if TYPE_CHECKING:
     from longrein.algorithms.interface import Algorithm
     from longrein.algorithms.settings import AlgorithmSettings
     from longrein.policy.settings import ModelSettings
+
+_CLASSES = {
+    "ppo": "ppo.PPO",
+    "dqn": "dqn.DQN",
+    "sac": "sac.SAC",
+    "bc": "imitation.Imitation",
+    "marwil": "imitation.Imitation",
+}
 
 
 def make_algorithm(
@@ -18,6 +27,7 @@ def make_algorithm(
     from longrein.algorithms.backend import start_jax
 
     start_jax()
-    from longrein.algorithms.ppo import PPO
-
-    return PPO(settings, model, role, seed)
+    module, name = _CLASSES[str(settings.__struct_config__.tag)].split(".")
+    build = getattr(import_module(f"{__name__}.{module}"), name)
+    algorithm: Algorithm = build(settings, model, role, seed)
+    return algorithm

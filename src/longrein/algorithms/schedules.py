@@ -8,6 +8,9 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
+Count = Annotated[int, msgspec.Meta(ge=1)]
+Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 NonNegative = Annotated[float, msgspec.Meta(ge=0)]
 Schedule = (
     NonNegative | Annotated[list[tuple[NonNegative, NonNegative]], msgspec.Meta(min_length=1)]

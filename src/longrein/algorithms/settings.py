@@ -6,12 +6,17 @@ from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
+from longrein.algorithms.imitation_settings import BCSettings, MARWILSettings
 from longrein.algorithms.interface import Intake
-from longrein.algorithms.schedules import NonNegative, Schedule, check_numbers
-
-Count = Annotated[int, msgspec.Meta(ge=1)]
-Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
-Positive = Annotated[float, msgspec.Meta(gt=0)]
+from longrein.algorithms.replay_settings import DQNSettings, SACSettings
+from longrein.algorithms.schedules import (
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Schedule,
+    check_numbers,
+)
 
 
 class PPOSettings(
@@ -62,4 +67,4 @@ class PPOSettings(
         return Intake(self.batch_size, 1, False, self.max_staleness, self.update_every_seconds)
 
 
-AlgorithmSettings = PPOSettings
+AlgorithmSettings = PPOSettings | DQNSettings | SACSettings | BCSettings | MARWILSettings

@@ -17,8 +17,9 @@ from longrein.errors import SettingsError
 from longrein.reporting.blocks import RecordingFile
 from longrein.reporting.reading import block_steps
 
-_STEP_OVERHEAD = 400
+_STEP_OVERHEAD = 500
 _SPANS_MIXED = 16
+_GROUPS_HELD_OUT = 32
 _PIECE_STEPS = 128
 
 
@@ -44,32 +45,31 @@ class Lessons:
         self._policy = role.name
         window = memory // (2 * role.observations.dtype.itemsize + _STEP_OVERHEAD)
         self._span_rows = max(1, window // _SPANS_MIXED)
-        episodes = np.concatenate([self._episodes_in(*file) for file in enumerate(files)])
-        own = int(episodes[:, 3].sum())
-        if own < 2:
-            raise SettingsError(
-                f"offline.path: policy {role.name!r} has {own} steps in the recording, too few to "
-                "learn from" + ("; set frozen = true for it" if role.spaces.agents else "")
-            )
-        self.held_out: list[Step] = []
+        groups = [
+            g for file in files for g in self._groups(file, most_held_out // _GROUPS_HELD_OUT)
+        ]
+        own = sum(steps for _, steps in groups)
         wanted = min(most_held_out, max(1, int(share * own)))
-        for episode in np.random.default_rng(seed).permutation(np.flatnonzero(episodes[:, 3])):
-            file, start, rows, steps = episodes[episode].tolist()
-            # Only the end of an episode that is too long for what is still wanted.
-            missing = wanted - len(self.held_out)
-            taken = min(rows, math.ceil(missing * rows / steps))
-            spans = self._spans(files, [(file, start + rows - taken, taken)])
-            self.held_out += _renumbered(self._lives(spans), len(self.held_out))[:missing]
-            episodes[episode, 2] -= taken
-            if len(self.held_out) >= wanted or taken < rows:
+        self.held_out: list[Step] = []
+        for at in np.random.default_rng(seed).permutation(len(groups)).tolist():
+            (file, start, rows), steps = groups[at]
+            if (missing := wanted - len(self.held_out)) <= 0:
                 break
+            # Only the end of a group that is longer than what is still wanted.
+            left = rows - min(rows, math.ceil(missing * rows / steps))
+            lives = self._lives(self._even([Span(file, start + left, rows - left)]))
+            if lives:
+                self.held_out += _renumbered(lives, len(self.held_out))[:missing]
+                groups[at] = Span(file, start, left), steps
         if not self.held_out:
-            raise self._nothing_usable()
+            raise self._too_few()
         self.steps = own - len(self.held_out)
         """In one pass, counting those that rule themselves out by ending without an observation."""
-        self._learned = self._spans(files, episodes[episodes[:, 3] > 0, :3].tolist())
-        self._fits = sum(span.rows for span in self._learned) <= window
-        self._kept = self._lives(self._learned) if self._fits else []
+        self._spans = self._even(span for span, _ in groups)
+        self._fits = sum(span.rows for span in self._spans) <= window
+        self._kept = self._lives(self._spans) if self._fits else []
+        if self._fits and not self._kept:
+            raise self._too_few()
 
     def stream(self, rng: np.random.Generator, whole_lives: bool) -> Iterator[Step]:
         """Pass after pass. Each run of a life's steps comes as a new life, with rising numbers."""
@@ -84,36 +84,41 @@ class Lessons:
                     number += 1
                 del lives
             if number == before:
-                raise self._nothing_usable()
+                raise self._too_few()
 
     def _windows(self, rng: np.random.Generator) -> Iterator[list[list[Step]]]:
         if self._fits:
             yield self._kept
             return
-        order = rng.permutation(len(self._learned))
+        order = rng.permutation(len(self._spans))
         for picked in np.array_split(order, math.ceil(len(order) / _SPANS_MIXED)):
-            yield self._lives([self._learned[at] for at in picked])
+            yield self._lives([self._spans[at] for at in picked])
 
-    def _episodes_in(self, number: int, file: Path) -> np.ndarray:
-        """For each episode: the file's number, its first row, its rows, and the policy's steps."""
-        table, start = [], 0
-        for record, rows in RecordingFile(file).index():
-            steps = sum(life.steps for life in record.lives if life.policy == self._policy)
-            table.append((number, start, rows, min(rows, steps)))
-            start += rows
-        return np.array(table, np.int64).reshape(-1, 4)
+    def _groups(self, file: Path, least_steps: int) -> Iterator[tuple[Span, int]]:
+        """Episodes, with the policy's steps in each. Short ones go together, as reads are slow."""
+        start = rows = steps = 0
+        for record, length in RecordingFile(file).index():
+            if steps > least_steps or rows + length > self._span_rows:
+                if steps:
+                    yield Span(file, start, rows), steps
+                start, rows, steps = start + rows, 0, 0
+            rows += length
+            steps += min(length, sum(x.steps for x in record.lives if x.policy == self._policy))
+        if steps:
+            yield Span(file, start, rows), steps
 
-    def _spans(self, files: list[Path], episodes: Iterable[Iterable[int]]) -> list[Span]:
-        spans: list[Span] = []
-        for number, start, rows in episodes:
-            last = spans[-1] if spans else None
-            touches = last and last.file is files[number] and last.start + last.rows == start
+    def _even(self, spans: Iterable[Span]) -> list[Span]:
+        """The same rows, with short neighbours joined and long spans cut."""
+        even: list[Span] = []
+        for file, start, rows in spans:
+            last = even[-1] if even else None
+            touches = last and (last.file, last.start + last.rows) == (file, start)
             if last and touches and last.rows + rows <= self._span_rows:
-                spans[-1] = last._replace(rows=last.rows + rows)
-                continue
-            for at in range(start, start + rows, self._span_rows):
-                spans.append(Span(files[number], at, min(self._span_rows, start + rows - at)))
-        return spans
+                even[-1] = last._replace(rows=last.rows + rows)
+            else:
+                starts = range(start, start + rows, self._span_rows)
+                even += [Span(file, at, min(self._span_rows, start + rows - at)) for at in starts]
+        return even
 
     def _lives(self, spans: list[Span]) -> list[list[Step]]:
         lives: dict[tuple[Span, int], list[Step]] = {}
@@ -125,10 +130,10 @@ class Lessons:
                         lives.setdefault((span, step.life), []).append(step)
         return list(lives.values())
 
-    def _nothing_usable(self) -> SettingsError:
+    def _too_few(self) -> SettingsError:
         return SettingsError(
-            f"offline.path: policy {self._policy!r} has too few usable steps in the recording; "
-            "a truncated life's last step needs the last observation"
+            f"offline.path: the recording has too few steps of policy {self._policy!r} to learn "
+            "from (a truncated life's last step counts only with its last observation)"
         )
 
 
