@@ -4,12 +4,15 @@ import os
 import shutil
 import threading
 from contextlib import contextmanager
+from itertools import repeat
 
 import numpy as np
 import pytest
+import runs
 from aiohttp import web
 from playwright.sync_api import expect, sync_playwright
 
+import longrein
 from longrein.acting.roster import Layout, PolicySpaces
 from longrein.errors import StorageError
 from longrein.ledger.records import EpisodeRecord, LifeRecord, Step
@@ -210,6 +213,49 @@ def test_the_live_page_follows_a_run_from_nothing_to_its_end(tmp_path, page, mon
     page.clock.run_for(2000)
     expect(page.locator("#connection")).to_have_text("the trainer does not answer")
     expect(page.locator("#totals b").first).to_have_text("27")
+
+
+def test_a_trainers_page_needs_its_token_and_shows_simulators_and_evaluations(tmp_path, page):
+    settings = runs.ONE_AGENT | {"server": {"token": "s3cret"}, "stop": {"steps": 4}}
+    settings["evaluation"] = {"every": 0, "episodes": 2, "cases": ["=easy", MARKUP]}
+    with (
+        runs.serving(tmp_path, settings) as trainer,
+        longrein.PolicyClient(trainer.address, token="s3cret") as client,
+    ):
+        for path in "", "page/live", "page/results", "page/episode/0/0":
+            assert page.request.get(f"{trainer.address}/{path}").status == 403
+        runs.play(client, [1.0, 2.0])
+        runs.until(lambda: runs.table(tmp_path, "episodes"))
+        page.goto(f"{trainer.address}/?token=s3cret")
+        expect(page.locator("#totals b")).to_have_text(["2", "1", "0", "3"])
+        assert [row[1:4] for row in cells(page, "#simulator-table")] == [["connected", "2", "1"]]
+        assert "s3cret" not in page.url
+
+        rewards = {None: repeat(0.0), "=easy": iter([1.0, 3.0]), MARKUP: iter([7.0, 7.0])}
+        with pytest.raises(longrein.TrainingFinished):
+            while True:
+                episode = client.start_episode()
+                client.get_action(episode, runs.ZERO)
+                client.log_returns(episode, next(rewards[client.assignment(episode).case]))
+                client.log_media(episode, "view", np.eye(3, 5))
+                client.end_episode(episode)
+
+    report = write_report(tmp_path)
+    assert "s3cret" not in report.read_text("utf-8")
+    page.goto(report.as_uri())
+    assert [row[:3] for row in cells(page, "#cases")] == [
+        ["all episodes", "4", "4.5"],
+        ["=easy", "2", "2"],
+        [MARKUP, "2", "7"],
+    ]
+    assert cells(page, "#cases")[1][6] == "-10.71 to 14.71"
+    assert (
+        page.locator("#pictures img").evaluate_all("all => all.map(i => i.naturalWidth)") == [5] * 4
+    )
+    first, second, *_ = page.locator("#pictures .note").all_text_contents()
+    assert "case =easy" in first and f"case {MARKUP}" in second
+    page.select_option("#statistic", "episode_len")
+    assert [row[2] for row in cells(page, "#cases")] == ["1"] * 3
 
 
 def test_long_curves_are_thinned_to_means_of_completed_episodes(tmp_path):

@@ -24,7 +24,7 @@ def latest_evaluation(trial: Path, picture_bytes: int) -> dict[str, Any] | None:
             return None
         folder = max(finished, key=lambda path: (path.stat().st_mtime_ns, path)).parent
         summary = read_csv(folder / "summary.csv")
-        pictures = []
+        pictures: list[dict[str, Any]] = []
         for case, episode, path in _pictures(folder):
             if len(pictures) < MAX_PICTURES and path.stat().st_size <= picture_bytes:
                 data = path.read_bytes()
