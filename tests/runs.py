@@ -21,7 +21,7 @@ LONGREIN = [sys.executable, "-m", "longrein"]
 
 @contextmanager
 def serving(out, settings, callbacks=None, learning=True):
-    """A trainer on a free port. With `learning`, it trains on another thread until the block ends."""
+    """A trainer on a free port. With `learning`, it trains on a thread until the block ends."""
     settings = {**settings, "server": {"port": 0, **settings.get("server", {})}}
     trainer = longrein.Trainer(settings, out, callbacks, quiet=True)
     failures = []

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from longrein.acting.step import Step, by_policy
+from longrein.errors import CallRefused
 from longrein.protocol import messages as wire
 from longrein.protocol.encoding import pack_array
 from longrein.spaces.codec import refusal
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 def copies(actors: Mapping[str, Actor], held: Mapping[str, int]) -> dict[str, wire.PolicyCopy]:
     """The policies that differ from the versions a client holds."""
+    if scripted := [policy for policy, actor in actors.items() if not actor.graph]:
+        raise CallRefused(f"policy {scripted[0]!r} is a script, so inference must be remote")
     return {
         policy: wire.PolicyCopy(
             actor.version,

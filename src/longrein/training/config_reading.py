@@ -102,7 +102,7 @@ def as_stored(config: Config) -> Table:
 
 
 def _require_whole(value: Any, where: str) -> None:
-    """Refuse settings, read back from config.toml, that hold a stand-in for a Python object."""
+    """Refuse stored settings that hold a stand-in for a Python object."""
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             _require_whole(item, f"{where}.{key}")

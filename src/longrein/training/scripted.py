@@ -39,4 +39,7 @@ class Scripted:
                 raise SimulatorError(f"the script of policy {role.name!r} chose a masked action")
 
     def remember(self, steps: list[Step]) -> None:
-        pass
+        """A script has no memory to advance."""
+
+    def check(self, step: Step) -> None:
+        raise CallRefused(f"policy {self.role.name!r} is a script, so no client can run it")
