@@ -63,7 +63,8 @@ class Guest(Collector):
         # A name of its own, or a local client would go on with the last evaluation's weights.
         name = f"evaluation-{secrets.token_hex(8)}"
         super().__init__(name, ledger, snapshot.actors(ledger.roster), settings.greedy)
-        self.collector, self._snapshot, self._settings = self, snapshot, settings
+        self.collector: Collector = self
+        self._snapshot, self._settings = snapshot, settings
         self.waiting = deque(tickets)
         self.dealt: dict[int, _Dealt] = {}
         self.error: Exception | None = None
