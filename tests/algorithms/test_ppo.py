@@ -191,7 +191,7 @@ def test_schedules_follow_timesteps():
 
 def test_garbage_in_the_padding_changes_nothing(monkeypatch):
     clean, dirty = plain(), plain()
-    steps, build = clean.play(match, 100), dirty.algorithm._batch
+    steps, build = clean.play(match, 100), dirty.algorithm._batches.of
 
     def spoil(x):
         if np.ndim(x):
@@ -200,7 +200,7 @@ def test_garbage_in_the_padding_changes_nothing(monkeypatch):
             x[100] = x[100] if x.dtype == bool else x[101]
         return x
 
-    monkeypatch.setattr(dirty.algorithm, "_batch", lambda *a: jax.tree.map(spoil, build(*a)))
+    monkeypatch.setattr(dirty.algorithm._batches, "of", lambda *a: jax.tree.map(spoil, build(*a)))
     assert clean.update(steps) == dirty.update(steps)
     assert same(clean.algorithm.state(), dirty.algorithm.state())
 

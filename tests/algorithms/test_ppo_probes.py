@@ -44,7 +44,7 @@ def test_training_sequences_start_from_the_memory_that_acted():
     learner.practise(task, 2)
     steps = learner.play(task, 5)[103:][:256]
     policy, scales = learner.algorithm.acting()
-    rows = learner.algorithm._batch(steps, learner.settings).rows
+    rows = learner.algorithm._batches.of(steps, 1, 1).rows
     unroll = jax.jit(
         lambda rows: policy.encoder.unroll(scales, rows.obs, rows.memory, rows.fresh, 32)
     )

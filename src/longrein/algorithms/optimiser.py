@@ -29,6 +29,11 @@ def adam_step(
     return weights - lr * direction, adam
 
 
+def ravelled(tree: Any) -> Any:
+    """`ravel_pytree`'s vector, on the host."""
+    return np.concatenate(jax.tree.leaves(tree), axis=None)
+
+
 def unravelled(weights: Any, like: Tree) -> Tree:
     """The inverse of `ravel_pytree`, on the host, where it has nothing to compile."""
     leaves, structure = jax.tree.flatten(like)

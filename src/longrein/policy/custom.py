@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from longrein.errors import SettingsError
+from longrein.policy.convolutions import convolves
 from longrein.policy.layers import Rng
 from longrein.spaces import Codec, Dict, Sequence, Space, Tuple
 
@@ -38,6 +39,7 @@ class Custom(eqx.Module):
     rest_structure: Any = eqx.field(static=True)
     observation_structure: Any = eqx.field(static=True)
     size: int = eqx.field(static=True)
+    convolves: bool = eqx.field(static=True)
 
     def __init__(self, name: str, codec: Codec, shapes: list[tuple[int, ...]], rng: Rng) -> None:
         from longrein.loading import load_object
@@ -60,7 +62,8 @@ class Custom(eqx.Module):
                 _Fixed(x.tobytes(), x.dtype.str, x.shape) if eqx.is_array(x) else x for x in leaves
             )
             hash(self.rest)
-            self.size = jax.eval_shape(lambda x: self(x), example)[0].size
+            traced = jax.make_jaxpr(lambda x: self(x)[0])(example)
+            self.size, self.convolves = traced.out_avals[0].size, convolves(traced)
         except Exception as error:
             raise SettingsError(
                 f"model.module: {name} failed when built as Name(example_observation, key=key) "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,6 +13,7 @@ from jax import Array, lax
 
 from longrein.acting.graph import OBSERVATION, leaf_names, path_name
 from longrein.policy.columns import Kind, choice_runs, kind_of
+from longrein.policy.convolutions import with_quick_convolutions
 from longrein.policy.custom import Custom
 from longrein.policy.layers import CNN, GRU, Attention, Rng
 from longrein.policy.normaliser import Scales
@@ -57,6 +59,11 @@ class Part(NamedTuple):
         runs = lax.split(x.reshape(*entities, -1), [count for count, _ in self.runs], len(entities))
         hot = [run[..., None] == jnp.arange(size) for run, (_, size) in zip(runs, self.runs)]
         return joined([run.reshape(*entities, -1).astype(jnp.float32) for run in hot])
+
+    def picture(self, scales: Scales, x: Array) -> Array:
+        """An image, normalised, as [height, width, channels]."""
+        x = x.transpose(1, 2, 0) if _channels_come_first(x.shape) else x
+        return scales[self.name](x.reshape(_channels_last_shape(self.shape)))
 
 
 class Encoder(eqx.Module):
@@ -107,15 +114,39 @@ class Encoder(eqx.Module):
 
     def perceive(self, scales: Scales, observation: list[Array]) -> tuple[Array, Extras]:
         """The part of the work that needs no memory."""
-        prepared = [part.prepared(scales, x) for part, x in zip(self.parts, observation)]
         if self.custom:
-            return self.custom(prepared)
+            return self.custom([p.prepared(scales, x) for p, x in zip(self.parts, observation)])
+        seen = [
+            self.images[part.name](part.picture(scales, x)) if part.name in self.images else x
+            for part, x in zip(self.parts, observation)
+        ]
+        return self._combine(scales, seen)
+
+    def perceive_all(self, scales: Scales, observations: list[Array]) -> Array:
+        """The same for a batch. With convolutions it is far quicker to train than a `vmap`."""
+        if self.custom:
+
+            def percepts(encoder: Encoder, scales: Scales, observations: list[Array]) -> Array:
+                return jax.vmap(encoder.perceive, (None, 0))(scales, observations)[0]
+
+            slow = self.custom.convolves and jax.default_backend() == "cpu"
+            run = with_quick_convolutions(percepts) if slow else percepts
+            return run(self, scales, observations)
+        seen = [
+            self.images[part.name].on_all(x, partial(part.picture, scales))
+            if part.name in self.images
+            else x
+            for part, x in zip(self.parts, observations)
+        ]
+        return jax.vmap(self._combine, (None, 0))(scales, seen)[0]
+
+    def _combine(self, scales: Scales, seen: list[Array]) -> tuple[Array, Extras]:
+        """`seen` is the observation, with each image's features in its place."""
         features, present = [], {}
         entities: dict[str, list[Array]] = {name: [] for name in sorted(self.sequences)}
-        for part, x in zip(self.parts, prepared):
-            if part.kind == "image":
-                features.append(self.images[part.name](_channels_last(x)))
-            elif part.sequence is None:
+        for part, x in zip(self.parts, seen):
+            x = x if part.kind == "image" else part.prepared(scales, x)
+            if part.sequence is None:
                 features.append(x.reshape(-1))
             elif part.kind == "count":
                 present[part.sequence] = x
@@ -143,7 +174,7 @@ class Encoder(eqx.Module):
         A sequence's first row, and any `fresh` one, starts from its stored memory. The others
         start from the row before, so that gradients flow back in time.
         """
-        percepts, _ = jax.vmap(self.perceive, (None, 0))(scales, observations)
+        percepts = self.perceive_all(scales, observations)
         if self.gru is None:
             return percepts, None
 
@@ -175,12 +206,6 @@ def _prepared_shape(part: Part, parts: tuple[Part, ...]) -> tuple[int, ...]:
 
 def _channels_last_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*shape[1:], shape[0]) if _channels_come_first(shape) else (*shape, 1)[:3]
-
-
-def _channels_last(image: Array) -> Array:
-    if _channels_come_first(image.shape):
-        return image.transpose(1, 2, 0)
-    return image.reshape(_channels_last_shape(image.shape))
 
 
 def _channels_come_first(shape: tuple[int, ...]) -> bool:

@@ -7,7 +7,7 @@ run takes.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -17,10 +17,12 @@ import numpy as np
 from jax import Array, lax
 from jax.nn import relu
 
+from longrein.policy.convolutions import as_products
 from longrein.policy.settings import Activation
 
 Rng = np.random.Generator
 _KEEP_VARIANCE = math.sqrt(2)
+_CACHED_PIXELS = 2**19
 
 
 def orthogonal(rng: Rng, rows: int, columns: int, gain: float) -> Any:
@@ -61,10 +63,10 @@ class MLP(eqx.Module):
         self.hidden = {activation: [Dense(a, b, rng) for a, b in zip(sizes, sizes[1:-1])]}
         self.output = Dense(sizes[-2], sizes[-1], rng, output_gain)
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, norm: Callable[[Array], Array] = lambda x: x) -> Array:
         ((activation, layers),) = self.hidden.items()
         for layer in layers:
-            x = jnp.tanh(layer(x)) if activation == "tanh" else relu(layer(x))
+            x = (jnp.tanh if activation == "tanh" else relu)(norm(layer(x)))
         return self.output(x)
 
 
@@ -113,6 +115,25 @@ class CNN(eqx.Module):
         for convolution in self.convolutions:
             x = relu(convolution(x))
         return relu(self.dense(x.reshape(-1)))
+
+    def on_all(self, images: Array, prepare: Callable[[Array], Array]) -> Array:
+        """The same for a batch of raw images, on a CPU a few at a time, to stay in its cache."""
+        if jax.default_backend() != "cpu":
+            return jax.vmap(lambda image: self(prepare(image)))(images)
+
+        def convolve(group: Array) -> Array:
+            x = jax.vmap(prepare, out_axes=-1)(group).transpose(2, 0, 1, 3)
+            for layer in self.convolutions:
+                x = relu(
+                    as_products(x, layer.weight, layer.stride) + layer.bias[:, None, None, None]
+                )
+            return x.transpose(3, 1, 2, 0).reshape(len(group), -1)
+
+        count = len(images)
+        size = min(count, 16 * max(1, _CACHED_PIXELS // (16 * math.prod(images.shape[1:]))))
+        images = jnp.pad(images, [(0, -count % size)] + [(0, 0)] * (images.ndim - 1))
+        features = lax.map(convolve, images.reshape(-1, size, *images.shape[1:]))
+        return relu(self.dense(features.reshape(len(images), -1)[:count]))
 
 
 class Attention(eqx.Module):

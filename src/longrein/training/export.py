@@ -89,6 +89,7 @@ def _trial_inputs(model: bytes, role: Role, weights: Arrays) -> Arrays:
 
 
 def _random_column(leaf: Leaf, rng: np.random.Generator, weights: Arrays, scale: str) -> Any:
+    column: Any
     shape, kind = (_ROWS_CHECKED, *leaf.shape), kind_of(leaf)
     if isinstance(leaf.space, Box):
         spread = rng.normal(size=shape) / weights[f"{scale}/inverse_std"]
