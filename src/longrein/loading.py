@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import inspect
 import sys
 import zlib
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from longrein.errors import SettingsError
+
+_loading = ContextVar("loading", default=False)
+
+
+class _ScriptWouldTrain(BaseException):
+    pass
+
+
+def stop_if_loading() -> None:
+    """A script with no `__main__` guard, loaded for what it defines, must not train again."""
+    if _loading.get():
+        raise _ScriptWouldTrain
 
 
 def load_object(reference: Any) -> Any:
@@ -75,6 +89,11 @@ def _run_file(path: Path, modified: int) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
-    spec.loader.exec_module(module)
+    marker = _loading.set(True)
+    try:
+        with contextlib.suppress(_ScriptWouldTrain):
+            spec.loader.exec_module(module)
+    finally:
+        _loading.reset(marker)
     cloudpickle.register_pickle_by_value(module)  # Workers cannot import it by that name.
     return module

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from runs import ONE_AGENT, books_balance, column, play, results, serving, table
@@ -82,3 +85,20 @@ def test_a_damaged_checkpoint_is_named_and_spoils_nothing(damage, message, run, 
             opener(run)
     assert results(run) == logged
     assert longrein.load_policy(run, checkpoint="best").act([0, 0, 0, 0]) in (0, 1)
+
+
+def test_a_script_that_never_closes_its_trainer_loses_nothing(run):
+    code = f"import longrein; t = longrein.Trainer({CARTPOLE}, {str(run)!r}); t.train(); t.train()"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=150)
+    assert latest(run).iteration == len(results(run)) >= 3
+    assert sum(column(run, "episodes", "length")) == latest(run).timesteps
+
+
+def test_resume_finds_code_in_a_script_without_running_its_training_again(run, tmp_path, learner):
+    (script := tmp_path / "script.py").write_text(
+        "import gymnasium, longrein\n"
+        "def make(): return gymnasium.make('CartPole-v1')\n"
+        "longrein.train({'env': {'id': make}, 'stop': {'steps': 10}}, 'elsewhere')\n"
+    )
+    longrein.train({"env": {"id": f"{script}:make"}, "stop": {"steps": 20}}, run, quiet=True)
+    assert longrein.resume(run, overrides={"stop.steps": 30}, quiet=True)["timesteps_total"] == 30

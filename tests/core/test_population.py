@@ -7,7 +7,7 @@ from collections import defaultdict
 import numpy as np
 import psutil
 import pytest
-from runs import ONE_AGENT, ZERO, board, books_balance, column, results, serving, table
+from runs import ONE_AGENT, ZERO, board, books_balance, column, play, results, serving, table
 
 import longrein
 from longrein.training import learners
@@ -239,3 +239,15 @@ def test_a_metric_that_never_appears_is_named(run, learner):
     options = {"metric": "episode_reward_maen", "interval_steps": 256, "workers": 1}
     with pytest.raises(longrein.SettingsError, match="did you mean episode_reward_mean"):
         longrein.train(CARTPOLE | population(2, scheduler="pbt", **options), run, quiet=True)
+
+
+def test_an_episode_whose_trial_has_stopped_is_played_out_unseen(run, learner):
+    with serving(run, ONE_AGENT | population(2) | {"stop": {"steps": 5}}) as trainer:
+        with longrein.PolicyClient(trainer.address) as client:
+            play(client, [1] * 9)
+            play(client, [1] * 2)
+    rows = [row for trial in range(2) for row in table(run, "episodes", trial)]
+    assert [(r["status"], float(r["reward"])) for r in rows] == [
+        ("interrupted", 5),
+        ("completed", 2),
+    ]

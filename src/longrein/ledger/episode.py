@@ -99,6 +99,7 @@ class OpenEpisode:
             if not self.cast.sole:
                 self._meters_of(agent).add(name, value, reducer)
         for agent in ending:
+            self.cast.note_end(agent)
             self._end_life(agent, None, False, None)
 
     def log_metric(self, name: Any, value: Any, agent: Any = None, reduce: Any = "mean") -> None:
@@ -126,7 +127,9 @@ class OpenEpisode:
     ) -> None:
         agent, last = self.cast.ending(agent, observation, mask, time, state)
         truncated = as_flag(truncated, "truncated")
-        self._end_life(agent, last, truncated, None if time is None else self.cast.time(time))
+        time = None if time is None else self.cast.time(time)
+        self.cast.note_end(agent)
+        self._end_life(agent, last, truncated, time)
 
     def end(
         self,
@@ -144,7 +147,7 @@ class OpenEpisode:
         self._finish(status, {step.agent: step for step in seen}, truncated, time)
 
     def cut_short(self, status: Status) -> None:
-        """Close an episode that its simulator did not end."""
+        """Close an episode that its simulator did not end, leaving the cast as it was."""
         self._finish(status, {}, True, None)
 
     def record(self) -> EpisodeRecord:
@@ -206,7 +209,6 @@ class OpenEpisode:
 
     def _end_life(self, agent: str, last: Step | None, truncated: bool, time: float | None) -> None:
         life = self._living.pop(agent, None)
-        self.cast.note_end(agent)
         if life is not None and life.pending is not None:
             step, life.pending = life.pending, None
             step.terminated, step.truncated = not truncated, truncated

@@ -33,6 +33,7 @@ class Environments:
         self._idle = set(range(count))
         self._seeded: set[int] = set()
         self._empty_in_a_row = 0
+        self._tick_at = 0.0
 
     def attach(self, collector: Collector, seed: np.random.SeedSequence) -> None:
         self._collector = collector
@@ -46,7 +47,7 @@ class Environments:
     def collect(self) -> bool:
         """Play until the collector is held or finished (True), or for a moment (False)."""
         try:
-            return self._collect(self._collector, time.monotonic() + _SLICE_SECONDS)
+            return self._collect(self._collector)
         except CallRefused as error:
             raise SimulatorError(f"the environment gave a bad value: {error}") from None
 
@@ -57,7 +58,7 @@ class Environments:
     def close(self) -> None:
         self.envs.close()
 
-    def _collect(self, collector: Collector, deadline: float) -> bool:
+    def _collect(self, collector: Collector) -> bool:
         requests, idle, step = self._requests, self._idle, self.envs.step
         while not (collector.held or collector.finished):
             if idle:
@@ -81,7 +82,8 @@ class Environments:
                         break
             if not collector.room:
                 collector.finish()
-            elif time.monotonic() > deadline:
+            elif time.monotonic() > self._tick_at:
+                self._tick_at = time.monotonic() + _SLICE_SECONDS
                 collector.tick()
                 break
         return collector.held or collector.finished

@@ -173,7 +173,7 @@ class Batcher(Collector):
         self._update_held()
 
     def play_until(self, timesteps: int) -> None:
-        self.pause_at = timesteps
+        self.pause_at = max(timesteps, self._row_timesteps + 1)
         self._update_held()
 
     @property

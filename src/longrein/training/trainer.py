@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import concurrent.futures.thread  # noqa: F401  (Its exit hook must run after ours.)
 import contextlib
 import os
+import threading
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from longrein.errors import SettingsError, TrainingFinished
+from longrein.loading import stop_if_loading
 from longrein.reporting.console import Console
 from longrein.reporting.status import RunStatus
 from longrein.training.activity import Activity
@@ -52,6 +55,7 @@ class Trainer:
         quiet: bool = False,
         _resume: bool = False,
     ) -> None:
+        stop_if_loading()
         self.config = settings = load_config(config, overrides)
         settings.callbacks += (
             callbacks if isinstance(callbacks, list | tuple) else [callbacks] * bool(callbacks)
@@ -64,7 +68,7 @@ class Trainer:
         self._latest: dict[int, Result] = {}
         self._error: BaseException | None = None
         self._stop_reason: str | None = None
-        self._stopping = self._closed = False
+        self._stopping = self._closed = self._running = False
         self._console = Console(self.dir, self.status, quiet)
         self._activity = Activity(self._console.warn)
         self._closing = contextlib.ExitStack()
@@ -123,6 +127,7 @@ class Trainer:
 
     def run(self) -> Result:
         """Train until a stop rule, Ctrl-C or SIGTERM. Returns the best trial's last result."""
+        self._running = True
         with self._closing, on_stop_signals(self.stop):
             while not self._closed:
                 self._pump()
@@ -174,6 +179,8 @@ class Trainer:
         if self._front:
             self._console.say(f"Listening at {self.address}, which also shows the run in a browser")
         self._started = True
+        _OPEN.add(self)
+        self._closing.callback(_OPEN.discard, self)
 
     def _write_settings(self) -> None:
         write_file(self._folder.path / "config.toml", msgspec.toml.encode(as_stored(self.config)))
@@ -220,6 +227,20 @@ class Trainer:
         if self._error:
             raise self._error
         self._console.say(closing_words)
+
+
+_OPEN: set[Trainer] = set()
+
+
+def _close_open_trainers() -> None:
+    for trainer in list(_OPEN):
+        if not trainer._running:
+            trainer.close()
+
+
+# A script that never closes its trainer still gets its last row and checkpoint. Plain atexit would
+# be too late, since thread pools have shut down by then.
+threading._register_atexit(_close_open_trainers)  # type: ignore[attr-defined]
 
 
 def train(
