@@ -137,7 +137,7 @@ def _table(policy: str, batch: dict[str, Any]) -> Table:
     logp = flat("action_logp", "iuf", None)
     if "action_logp" not in batch:
         logp = [float(np.log(p)) if p > 0 else None for p in flat("action_prob", "iuf", 0)]
-    logits = np.shape(unpacked("action_dist_inputs") if "action_dist_inputs" in batch else None)
+    logits = np.shape(unpacked("action_dist_inputs") if "action_dist_inputs" in batch else [])
     return Table(
         policy,
         obs=_column(unpacked("obs"), "obs", rows),
