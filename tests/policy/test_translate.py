@@ -62,6 +62,7 @@ FUNCTIONS = {
     "products": lambda x: (x @ W @ x.T + W[:4] @ x.T) @ x[:, 0] + x[0] @ x[1] + x @ W[0],
     "einsum": lambda x: jnp.einsum("abc,acd->dab", x.reshape(4, 2, 3), W[:4].reshape(4, 3, 2)),
     "linear": lambda x: jax.vmap(LINEAR)(x) + MLP(x[0]),
+    "layer_norm": lambda x: jax.vmap(eqx.nn.LayerNorm(6))(x),
     "gru": lambda x: scanned(GRU, x),
     "convolutions": lambda x: CONV(image(x)).sum() + CONV1D(x),
     "many_images": lambda x: jax.vmap(CONV)(jnp.stack([image(x), image(2 * x)])),
