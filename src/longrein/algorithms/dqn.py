@@ -45,8 +45,9 @@ class QNetwork(eqx.Module):
     dueling: bool = eqx.field(static=True)
     double: bool = eqx.field(static=True)
 
-    def outputs(self, scales: Scales, observation: list[Array]) -> Array:
-        return self.mlp(self.encoder.perceive(scales, observation)[0])
+    def outputs(self, scales: Scales, observations: list[Array]) -> Array:
+        """For a minibatch. The other methods take one row of this."""
+        return self.mlp(self.encoder.perceive_all(scales, observations))
 
     def tables(self, outputs: Array, mask: Any) -> list[Array]:
         return self.layout.by_run(outputs[: self.layout.logits], mask)
@@ -99,15 +100,14 @@ def td_loss(
 
     Squared and not Huber's, which would learn something nearer the median return than the mean.
     """
-
-    def target(step: Sample) -> Any:
-        later = slow.outputs(scales, step.next_obs)
-        picker = q.outputs(scales, step.next_obs) if q.double else later
-        choices = best(q.tables(picker, step.next_mask))
-        return step.reward + step.discount * slow.value(later, choices)
-
-    value = jax.vmap(lambda step: q.value(q.outputs(scales, step.obs), step.action))(sample)
-    loss = jnp.square(value - lax.stop_gradient(jax.vmap(target)(sample))).mean()
+    later = slow.outputs(scales, sample.next_obs)
+    picker = q.outputs(scales, sample.next_obs) if q.double else later
+    choices = jax.vmap(lambda outputs, mask: best(q.tables(outputs, mask)))(
+        picker, sample.next_mask
+    )
+    target = sample.reward + sample.discount * jax.vmap(slow.value)(later, choices)
+    value = jax.vmap(q.value)(q.outputs(scales, sample.obs), sample.action)
+    loss = jnp.square(value - lax.stop_gradient(target)).mean()
     return loss, jnp.stack([loss, value.mean()])
 
 

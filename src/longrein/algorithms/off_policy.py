@@ -178,7 +178,7 @@ class OffPolicy(Learner[State], Generic[Settings]):
             sample = buffer.sample(rng, used * width, *way, unit)
             noise = rng.standard_normal((used * width, self.noise_size), np.float32)
             rows = jax.tree.map(partial(_stacked, self._room, width), (sample, noise))
-            jax.block_until_ready(carry)  # Or samples would pile up in front of the device.
+            np.asarray(carry[-1])  # Wait for the last call, or samples would pile up behind it.
             carry = learn(carry, state.slow, scales, rows, np.int32(used), state.knobs, self.loss)
         weights, slow, adam, totals = jax.tree.map(np.asarray, carry)
         figures = as_logged(self.figures, totals / count)

@@ -29,13 +29,13 @@ _LEAST_COMPRESSED = 512
 class Sample(NamedTuple):
     """Replayed steps, each with the place where its life was up to n steps later."""
 
-    obs: Columns
+    obs: Any
     action: Any
     reward: Any
     """The discounted sum of the rewards on the way."""
     discount: Any
     """What the value of `next_obs` is worth. 0 if the life terminated on the way."""
-    next_obs: Columns
+    next_obs: Any
     next_mask: Any
 
 

@@ -79,9 +79,6 @@ def soft_loss(
     """
     policy, temperature = networks.policy, lax.stop_gradient(jnp.exp(networks.log_temperature))
 
-    def features_of(policy: SquashedPolicy, obs: list[Array]) -> Array:
-        return jax.vmap(policy.encoder.perceive, (None, 0))(scales, obs)[0]
-
     def values(critics: list[Any], features: Array, action: Array) -> list[Array]:
         return [critic(jnp.concatenate([features, action], 1))[:, 0] for critic in critics]
 
@@ -90,9 +87,10 @@ def soft_loss(
         return jnp.minimum(*values(critics, features, action)) - temperature * logp[:, 0], logp
 
     now, later = jnp.split(noise, 2, 1)
-    next_value, _ = soft_value(slow.critics, features_of(slow.policy, sample.next_obs), later)
+    next_features = slow.policy.encoder.perceive_all(scales, sample.next_obs)
+    next_value, _ = soft_value(slow.critics, next_features, later)
     target = lax.stop_gradient(sample.reward + sample.discount * next_value)
-    features = features_of(policy, sample.obs)
+    features = policy.encoder.perceive_all(scales, sample.obs)
     first, second = values(networks.critics, features, sample.action)
     q_loss = (jnp.square(first - target) + jnp.square(second - target)).mean() / 2
 
