@@ -20,7 +20,10 @@ class Counter(gymnasium.Env):
 
     def reset(self, seed=None, options=None):
         self.value[0] = 0
-        return self.value, {"action_mask": np.int8([0, 1, 0])}
+        return self.value, self.info()
+
+    def info(self):
+        return {"action_mask": np.int8([0, 1, 0]), "clock": float(self.value[0]) ** 2}
 
     def step(self, action):
         assert action == 1
@@ -32,7 +35,7 @@ class Counter(gymnasium.Env):
         elif self.fault == "exit" and not (self.marker and os.path.exists(self.marker)):
             open(self.marker or os.devnull, "w").close()
             os._exit(3)
-        return self.value, 1, False, self.value[0] == 3, {"action_mask": np.int8([0, 1, 0])}
+        return self.value, 1, False, self.value[0] == 3, self.info()
 
 
 def counter(**kwargs):
@@ -45,6 +48,12 @@ def test_a_time_limit_is_a_truncation_and_no_step_spans_a_reset(run, learner):
     seen = [(*np.frombuffer(s.obs + s.next_obs, np.float32), s.truncated) for s in learner.steps]
     assert sorted(seen) == sorted([(0, 1, False), (1, 2, False), (2, 3, True)] * 4)
     assert not any(step.terminated for step in learner.steps)
+
+
+def test_an_environments_clock_gives_each_step_its_duration(run, learner):
+    env = counter() | {"count": 1, "time_key": "clock"}
+    longrein.train({"env": env, "algorithm": {"batch_size": 3}, "stop": {"episodes": 1}}, run)
+    assert [step.elapsed for step in learner.steps] == [1, 3, 5]
 
 
 def test_a_seeded_run_repeats_exactly_whatever_the_workers(tmp_path):

@@ -10,6 +10,7 @@ import msgspec
 
 from longrein.acting.roster import MASK_KEY, SOLE_AGENT
 from longrein.acting.step import Step
+from longrein.errors import SimulatorError
 from longrein.ledger.episode import OpenEpisode
 
 
@@ -25,6 +26,7 @@ class Turn(msgspec.Struct, gc=False):
     endings: list[tuple[str, Any, bool]] | None = None
     """Each agent that ended, with its last observation and whether it was truncated."""
     state: Any = None
+    time: Any = None
 
 
 def play(episode: OpenEpisode, turn: Turn) -> list[Step] | None:
@@ -34,15 +36,15 @@ def play(episode: OpenEpisode, turn: Turn) -> list[Step] | None:
     if turn.endings:
         _end_agents(episode, turn)
     if turn.over:
-        episode.end(turn.observation, turn.truncated, turn.mask)
+        episode.end(turn.observation, turn.truncated, turn.mask, turn.time)
         return None
-    return episode.cast.steps(turn.observation, turn.mask, None, turn.state)
+    return episode.cast.steps(turn.observation, turn.mask, turn.time, turn.state)
 
 
 def _end_agents(episode: OpenEpisode, turn: Turn) -> None:
     for agent, observation, truncated in turn.endings or ():
         if agent in episode.cast.living:
-            episode.end_agent(agent, observation, truncated, state=turn.state)
+            episode.end_agent(agent, observation, truncated, None, turn.time, turn.state)
 
 
 class Adapter(Protocol):
@@ -50,6 +52,7 @@ class Adapter(Protocol):
     multi_agent: bool
     keep_info: bool
     keep_state: bool
+    time_key: str | None
 
     def spaces(self) -> dict[str, tuple[Any, Any]]:
         """Each known agent's observation and action space."""
@@ -66,6 +69,7 @@ class _Base:
     keep_info = True
     """Whether anything reads infos. Copying them is most of the cost of a light environment."""
     keep_state = False
+    time_key: str | None = None
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -77,6 +81,12 @@ class _Base:
     def begin(self, reset_result: Any) -> Turn:
         raise NotImplementedError
 
+    def _time(self, *infos: Any) -> Any:
+        for info in infos:
+            if self.time_key in (info or ()):
+                return info[self.time_key]
+        raise SimulatorError(f"env.time_key: an info from reset or step has no {self.time_key!r}")
+
 
 class GymnasiumAdapter(_Base):
     multi_agent = False
@@ -86,7 +96,8 @@ class GymnasiumAdapter(_Base):
 
     def begin(self, reset_result: Any) -> Turn:
         observation, info = reset_result
-        return Turn(observation, info.get(MASK_KEY) if info else None)
+        time = self.time_key and self._time(info)
+        return Turn(observation, info.get(MASK_KEY) if info else None, time=time)
 
     def step(self, action: Any) -> Turn:
         observation, reward, terminated, truncated, info = self.env.step(action)
@@ -97,6 +108,9 @@ class GymnasiumAdapter(_Base):
             info if self.keep_info else None,
             terminated or truncated,
             not terminated,
+            None,
+            None,
+            self.time_key and self._time(info),
         )
 
 
@@ -118,6 +132,7 @@ class _PettingZoo(_Base):
             if agent in turn.observation and isinstance(info, Mapping) and MASK_KEY in info
         }
         turn.mask = masks or None
+        turn.time = self.time_key and self._time(*turn.info.values())
         turn.info = turn.info if self.keep_info else None
         if over:
             turn.over, turn.observation = True, None

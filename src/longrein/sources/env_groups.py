@@ -22,6 +22,8 @@ class LocalEnvs:
     def __init__(self, settings: EnvSettings, count: int) -> None:
         self.count = count
         self._adapters = [adapt(make_env(settings)) for _ in range(count)]
+        for adapter in self._adapters:
+            adapter.time_key = settings.time_key
 
     def describe(self) -> tuple[bool, AgentSpaces, Any]:
         """Whether agents are named, their spaces, and the global state's space if there is one."""

@@ -62,6 +62,8 @@ class EnvSettings(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     """Arguments for the environment."""
     count: Count | None = None
     """Copies stepped side by side: 8 if unset, but 1 of an ExternalEnv."""
+    time_key: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    """The key of `info` that holds simulated time, to discount decisions at uneven times by."""
     workers: Annotated[int, msgspec.Meta(ge=0, le=1024)] = 0
     """Processes to spread the copies over. It pays once a step takes about 100 µs or more."""
 
