@@ -50,6 +50,21 @@ class Echo(gymnasium.Env):
         return self.np_random.normal(size=5).astype(np.float32)
 
 
+class Crowded(Echo):
+    observation_space = {
+        "type": "sequence",
+        "space": {"type": "box", "shape": [2]},
+        "max_length": 4,
+    }
+
+    def _observation(self):
+        return list(self.np_random.normal(size=(self.np_random.integers(1, 5), 2)))
+
+
+def first_free(observation, action_mask):
+    return action_mask.index(1)
+
+
 def play_one(client, crash_on=-1):
     """Its length is its case, or 3. It pays 1 a step, and logs what it was told and did."""
     episode = client.start_episode()
@@ -64,7 +79,7 @@ def play_one(client, crash_on=-1):
     client.log_metric(episode, "actions", total)
     client.log_metric(episode, "trial", told.trial)
     if told.evaluation:
-        client.log_media(episode, "floor", np.full((4, 4, 3), told.case or 0, np.uint8))
+        client.log_media(episode, "floor", np.full((4, 4, 3), (told.case or 0) % 256, np.uint8))
     client.end_episode(episode)
     return told
 

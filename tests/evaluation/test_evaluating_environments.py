@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -161,7 +162,7 @@ def test_the_interval_is_students(count):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("raise", r"KeyError: 'no such shelf'\n(.*\n)*.*evaluated_envs.py"),
+        ("raise", r"KeyError: 'no such shelf'\n  File .*, line \d+, in step"),
         ("nan", "reward: expected a finite number"),
         ("endless", "it has not ended after 500 steps"),
         ("hang", "nothing has happened for 1 s"),
@@ -257,3 +258,57 @@ def test_pettingzoo_reports_each_agent(tmp_path, quick_learner, env):
 def test_bad_arguments_are_refused(run, options, message):
     with pytest.raises(SettingsError, match=message):
         longrein.evaluate(run, **options)
+
+
+def test_statistics_kept_in_objects_reach_the_files(here):
+    def collect(env):
+        kept = SimpleNamespace(wins=np.int64(2), gap=float("nan"), trail=np.zeros(20_000))
+        kept.itself = kept
+        return kept
+
+    report = here.run(episodes=2, collect=collect)
+    row = rows(report.dir / "episodes.csv")[0]
+    assert (row["stats/wins"], row["stats/trail"]) == ("2", "(in report.json)")
+    assert report.summary()["stats/wins_mean"] == 2 and "stats/gap_mean" not in report.summary()
+    whole = json.loads((report.dir / "report.json").read_text())
+    assert len(whole["episodes"][0]["stats"]["trail"]) == 20_000
+
+
+class Attending(longrein.Callbacks):
+    def on_episode_step(self, episode):
+        episode.media["attention"] = episode.last_outputs_for()["attention"]
+
+
+def test_memory_and_attention_are_each_episodes_own(tmp_path, quick_learner):
+    env = {"id": ECHO.replace(":Echo", ":Crowded")}
+    run = untrained(tmp_path, env=env, model={"memory": "gru", "hidden": [8]})
+    hooks = f"{__file__}:Attending"
+    ours, theirs = (longrein.evaluate(run, None, 20, workers=n, callbacks=hooks) for n in (0, 2))
+    assert ours.episodes == theirs.episodes
+    policy, env = longrein.load_policy(run), load_object(env["id"])()
+    for episode, same in zip(ours.episodes, theirs.episodes):
+        policy.reset()
+        observation, total = env.reset(seed=episode.seed)[0], 0
+        for _ in range(episode.length):
+            observation, reward, *_ = env.step(policy.act(observation))
+            total += reward
+        assert episode.reward == pytest.approx(total, abs=1e-6)
+        np.testing.assert_array_equal(episode.media["attention"], same.media["attention"])
+        np.testing.assert_allclose(episode.media["attention"].sum(-1), 1, atol=1e-5)
+
+
+def test_a_scripted_opponent_plays_in_workers(tmp_path, quick_learner):
+    first_free = f"{ECHO.removesuffix(':Echo')}:first_free"
+    policies = {"player_1": {"script": first_free}, "player_2": {"script": first_free}}
+    run = untrained(tmp_path, env={"id": "pettingzoo:classic/tictactoe_v3"}, policies=policies)
+    (episode,) = longrein.evaluate(run, episodes=1, workers=1).episodes
+    assert (episode.length, episode.agent_rewards) == (7, {"player_1": 1, "player_2": -1})
+
+
+def test_a_callback_that_cannot_be_made_again_is_left_out(tmp_path, quick_learner, capsys):
+    class Local(longrein.Callbacks):
+        pass
+
+    run = untrained(tmp_path, callbacks=[Local])
+    assert len(longrein.evaluate(run).episodes) == 10
+    assert "Evaluating without" in capsys.readouterr().err

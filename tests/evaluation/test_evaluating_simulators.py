@@ -10,6 +10,7 @@ import runs
 import longrein
 from longrein import PolicyClient, SettingsError, SimulatorError, TrainingFinished
 from longrein.loading import load_object
+from longrein.training.evaluation import simulators
 
 ENVS = Path(__file__).with_name("evaluated_envs.py")
 Echo, play_one = load_object(f"{ENVS}:Echo"), load_object(f"{ENVS}:play_one")
@@ -78,6 +79,35 @@ def test_training_episodes_do_not_wait_for_a_learner_that_is_evaluating(tmp_path
         runs.until(lambda: runs.results(tmp_path))
     assert runs.results(tmp_path)[0][REWARD] == 3
     assert all(map(runs.books_balance, runs.results(tmp_path)))
+
+
+def test_training_does_not_run_far_ahead_while_another_simulator_evaluates(tmp_path, monkeypatch):
+    monkeypatch.setattr(simulators, "_STALL_SECONDS", 60)
+    evaluation = {"every": 2, "episodes": 1, "cases": [3000]}
+    settings = SERVED | {"evaluation": evaluation, "stop": {"steps": 10**6}}
+    with ThreadPoolExecutor(2) as pool, runs.serving(tmp_path, settings) as trainer:
+        for _ in range(2):
+            pool.submit(play_all, PolicyClient(trainer.address))
+        runs.until(lambda: len(runs.results(tmp_path)) >= 2)
+    assert runs.results(tmp_path)[1][REWARD] == 3000
+    assert runs.results(tmp_path)[-1]["timesteps_total"] < 500
+
+
+def test_one_thread_may_play_both_kinds_of_episode_on_two_clients(tmp_path, monkeypatch):
+    monkeypatch.setattr(simulators, "_STALL_SECONDS", 0.2)
+    settings = SERVED | {"evaluation": {"every": 1, "episodes": 1}}
+    with runs.serving(tmp_path, settings) as trainer:
+        with PolicyClient(trainer.address) as one, PolicyClient(trainer.address) as other:
+            training = one.start_episode()
+            for _ in range(20):
+                one.get_action(training, [0] * 5)
+            while not other.assignment(evaluated := other.start_episode()).evaluation:
+                other.end_episode(evaluated)
+            for _ in range(600):
+                one.get_action(training, [0] * 5), other.get_action(evaluated, [0] * 5)
+            other.end_episode(evaluated)
+            runs.until(lambda: runs.results(tmp_path))
+    assert runs.results(tmp_path)[0]["evaluation/episode_len_mean"] == 600
 
 
 def test_each_trial_of_a_population_is_evaluated(tmp_path):
@@ -195,3 +225,18 @@ def test_what_needs_an_environment_is_refused_with_the_reason(run, tmp_path):
     with pytest.raises(SettingsError, match="setup needs an environment"):
         longrein.Trainer(SERVED | {"evaluation": {"setup": lambda env, case: 1}}, tmp_path / "new")
     assert len(longrein.evaluate(run, episodes=2, env=Echo, collect=lambda env: 1).episodes) == 2
+
+
+def test_named_agents_are_reported_each(tmp_path):
+    longrein.Trainer(runs.MANY_AGENTS | {"server": {"port": 0}}, tmp_path, quiet=True).close()
+    with evaluating(tmp_path, cases=[{"pay": 2}], episodes=1) as (report, address):
+        with PolicyClient(address, "local") as client:
+            episode = client.start_episode(training_enabled=False)
+            client.get_action(episode, {"a": runs.ZERO, "b": runs.ZERO})
+            client.log_returns(episode, {"a": 1, "b": client.assignment(episode).case["pay"]})
+            client.log_metric(episode, "load", 4, agent="b")
+            client.end_episode(episode)
+        summary = report.result().summary()
+    assert report.result().episodes[0].agent_metrics == {"b": {"load": 4}}
+    assert summary["case/pay=2/agent_reward_mean/b"] == 2
+    assert summary["case/pay=2/custom_metrics/load/b_mean"] == summary["custom_metrics/load/b_mean"]

@@ -9,12 +9,15 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from longrein.errors import SettingsError
+from longrein.loading import load_object
 from longrein.reporting.wording import figure, printable
 from longrein.training.callbacks import Hooks
+from longrein.training.config_reading import parse_override
 from longrein.training.evaluation.evaluator import Evaluator, env_for, plays_on_simulators
 from longrein.training.evaluation.plan import Venue
 from longrein.training.evaluation.pool import EnvVenue, Pool
 from longrein.training.evaluation.report import Report
+from longrein.training.evaluation.settings import EvaluationSettings
 from longrein.training.frozen import load_trial
 from longrein.training.results import flatten
 from longrein.training.run_folder import PathLike, trial_path
@@ -46,21 +49,24 @@ def load_evaluator(
     changes = {**(overrides or {}), **{k: v for k, v in given.items() if v is not None}}
     saved = load_trial(run, trial, checkpoint, changes)
     config, folder = saved.config, trial_path(saved.run, saved.index)
-    with _advice("callbacks"):
-        hooks = Hooks(config.callbacks)
+    settings = config.evaluation or EvaluationSettings()
+    asked_for = "callbacks" in changes
+    hooks = Hooks(config.callbacks if asked_for else _findable(config.callbacks))
+    try:
+        on_simulators = plays_on_simulators(config)
+    except SettingsError as error:
+        raise SettingsError(f"{error}; from Python, pass the environment as env=") from None
     with ExitStack() as closing:
         venue: Venue
-        with _advice("env"):
-            on_simulators = plays_on_simulators(config)
         if on_simulators:
             from longrein.training.evaluation.listening import Listening
 
-            venue = Listening(saved, _once, _stopping, _warn)
+            venue = Listening(saved, _once and not settings.function, _stopping, _warn)
             closing.callback(venue.close)
         else:
-            settings, where = config.evaluation, env_for(config)
+            where = env_for(config)
             assert where
-            pool = Pool(settings.workers if settings else 0, Processes(), _stopping, _warn)
+            pool = Pool(settings.workers, Processes(), _stopping, _warn)
             closing.callback(pool.close)
             venue = EnvVenue(pool, where)
         view = TrialView(saved.index, folder, config, dict, saved.checkpoint.iteration)
@@ -89,7 +95,7 @@ def evaluate(
         checkpoint=checkpoint,
         env=env,
         callbacks=callbacks,
-        overrides=overrides,
+        overrides={**(overrides or {}), "evaluation.function": None},
         _once=True,
     ) as evaluator:
         return evaluator.run(cases, episodes, **options)
@@ -99,23 +105,25 @@ def evaluate_and_print(
     run: PathLike, out: PathLike | None, overrides: dict[str, Any], **options: Any
 ) -> None:
     """The command. It calls the run's own function, unless it is told which episodes to play."""
+    if isinstance(listed := overrides.get("evaluation.cases"), str) and listed[:1] not in "[{":
+        overrides["evaluation.cases"] = [parse_override(f"_={c}")[1] for c in listed.split(",")]
     if overrides.keys() & {"evaluation.episodes", "evaluation.cases"}:
         overrides = {"evaluation.function": None} | overrides
     stops: list[None] = []
     with (
         on_stop_signals(lambda: stops.append(None)),
         load_evaluator(
-            run, overrides=overrides, _stopping=lambda: bool(stops), **options
+            run, overrides=overrides, _once=True, _stopping=lambda: bool(stops), **options
         ) as evaluator,
     ):
         evaluator.out = out
         result = flatten(evaluator.result())[0]
-    settings = evaluator.trial.config.evaluation
-    if settings and settings.function:
+    settings = evaluator.trial.config.evaluation or EvaluationSettings()
+    if settings.function:
         shown = {key: value for key, value in result.items() if not isinstance(value, list)}
         _print_table([[key, value] for key, value in shown.items()])
     for report in evaluator.reports:
-        if not (settings and settings.function):
+        if not settings.function:
             _print_report(report)
         print(f"{len(report.episodes):,} episodes are in {report.dir}")
 
@@ -142,10 +150,11 @@ def _warn(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-@contextmanager
-def _advice(argument: str) -> Iterator[None]:
-    """A run that was started from Python may name code that cannot be found again."""
-    try:
-        yield
-    except SettingsError as error:
-        raise SettingsError(f"{error}; from Python, pass it again as {argument}=") from None
+def _findable(callbacks: list[Any]) -> Iterator[Any]:
+    """Those given to `train` as objects may be beyond making again. No reward depends on them."""
+    for reference in callbacks:
+        try:
+            loaded = load_object(reference)
+            yield loaded() if isinstance(loaded, type) else loaded
+        except (SettingsError, TypeError) as error:
+            _warn(f"Evaluating without {reference} ({error}); from Python, pass it as callbacks=")

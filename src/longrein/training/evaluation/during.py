@@ -41,6 +41,7 @@ class Evaluations:
         if self._config.evaluation and plays_on_simulators(self._config):
             self._host = host
             self.simulators = Simulators(host.server, self._seat, lambda: self.stopping)
+            self.simulators.relax = self._relax
 
     @property
     def keep_simulators(self) -> bool:
@@ -106,8 +107,11 @@ class Evaluations:
     def _seat(self, guest: Guest | None) -> None:
         assert self._host
         self._host.guests = [guest] if guest else []
+
+    def _relax(self, relaxed: bool) -> None:
+        assert self._host
         for trial in self._host.trials.values():
-            trial.collector.relaxed = guest is not None
+            trial.collector.relaxed = relaxed
         self._host.server.wake()
 
     def _episodes_started(self) -> int:

@@ -174,7 +174,10 @@ def plays_on_simulators(config: Config) -> bool:
 def _load(name: str, reference: Any) -> Any:
     if reference is None:
         return None
-    function, arguments = load_object(reference), _ARGUMENTS[name]
+    try:
+        function, arguments = load_object(reference), _ARGUMENTS[name]
+    except SettingsError as error:
+        raise SettingsError(f"evaluation.{name}: {error}") from None
     try:
         inspect.signature(function).bind(*arguments)
     except TypeError:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import reprlib
 import traceback
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import numpy as np
@@ -44,7 +46,9 @@ class Ticket(NamedTuple):
         """With the traceback in the message, so that it survives the way from a worker."""
         if isinstance(error, LongreinError):
             return self.failure(str(error))
-        frames = "".join(traceback.format_tb(error.__traceback__)[1:]).rstrip()
+        stack = traceback.extract_tb(error.__traceback__)
+        theirs = [frame for frame in stack if not frame.filename.startswith(_PACKAGE)]
+        frames = "".join(traceback.format_list(theirs or stack)).rstrip()
         return self.failure(f"{type(error).__name__}: {error}\n{frames}")
 
     def endless(self, steps: int) -> SimulatorError:
@@ -56,6 +60,7 @@ class Ticket(NamedTuple):
         return self.failure(f"nothing has happened for {seconds:g} s; {advice}")
 
 
+_PACKAGE = os.path.join(Path(__file__).parents[2], "")
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 100
 _BRIEF.maxdict = _BRIEF.maxlist = _BRIEF.maxtuple = 12

@@ -109,8 +109,6 @@ class Pool:
                     hand.appetite = answer.appetite
                     for outcome in answer.outcomes:
                         del hand.holding[outcome.place]
-                if len(outcomes) == len(tickets):
-                    break
                 if not retried.isdisjoint(hand.holding):
                     dealt = []
                 elif suspects:
@@ -135,9 +133,10 @@ class Pool:
     def _share(self, hand: _Hand, left: int) -> int:
         """Less and less towards the end, so that the workers finish together."""
         if len(self._hands) == 1:
-            return min(left, max(0, 4 * hand.appetite - len(hand.holding)))
-        fair = -(-left // (2 * len(self._hands)))
-        return max(0, min(fair, hand.appetite - len(hand.holding)))
+            return min(left, max(0, hand.appetite + _MOST_COPIES - len(hand.holding)))
+        unfinished = left + sum(len(other.holding) for other in self._hands)
+        fair = max(1, unfinished // (2 * len(self._hands)))
+        return max(0, min(left, min(fair, hand.appetite) - len(hand.holding)))
 
     @contextmanager
     def _session(self, job: Job) -> Iterator[None]:
@@ -170,11 +169,9 @@ class Pool:
                 f"evaluation: a function, case or callback cannot be copied to a worker ({error}); "
                 "keep such objects out of it, or set evaluation.workers = 0"
             ) from None
-        # A slice may end on a slow step of each copy, then a collect and a reset. A worker's own
-        # watchdog comes first, so this is for a hang that Python cannot break into.
-        slack = _GRACE_SECONDS + job.timeout * (job.copies if len(hand.holding) > 1 else 1) * 2
-        hand.asked = method
-        hand.deadline = time.monotonic() + job.timeout + slack
+        # A slice may hold a slow step, a collect and a reset. The worker's own watchdog comes
+        # sooner, so this is for a hang that Python cannot break into.
+        hand.asked, hand.deadline = method, time.monotonic() + 3 * job.timeout + _GRACE_SECONDS
         if method == "begin":
             hand.deadline += _START_SECONDS
 

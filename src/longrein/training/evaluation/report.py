@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from longrein.acting.roster import SOLE_AGENT
@@ -100,11 +101,11 @@ class Report:
 def _row(label: str | None, ticket: Ticket, outcome: Outcome, keys: Keys) -> Row:
     record, collected = outcome.record, plain(outcome.stats)
     rewards: dict[str, float] = {}
-    agent_metrics: dict[str, dict[str, float]] = {}
+    logged: dict[str, dict[str, list[float]]] = {}
     for life in record.lives:
         rewards[life.agent] = rewards.get(life.agent, 0.0) + life.reward
-        if life.metrics:
-            agent_metrics.setdefault(life.agent, {}).update(life.metrics)
+        for name, value in life.metrics.items():
+            logged.setdefault(life.agent, {}).setdefault(name, []).append(value)
     media: dict[str, Any] = {}
     for medium in outcome.media:
         if medium.agent is None:
@@ -120,13 +121,13 @@ def _row(label: str | None, ticket: Ticket, outcome: Outcome, keys: Keys) -> Row
         record.status,
         rewards,
         record.metrics,
-        agent_metrics,
+        {agent: {name: fmean(own[name]) for name in own} for agent, own in logged.items()},
         record.histograms,
         media,
     )
     figures = Figures(record, keys)
     cells = columns(collected, "stats", {}) | figures.metrics
-    cells |= {key: sum(values) / len(values) for key, values in figures.agent_metrics.items()}
+    cells |= {key: fmean(values) for key, values in figures.agent_metrics.items()}
     if figures.agent_rewards.keys() != {SOLE_AGENT}:
         cells |= {f"agent_reward/{agent}": value for agent, value in figures.agent_rewards.items()}
     return Row(label, episode, record, outcome.media, collected, cells)

@@ -11,7 +11,7 @@ Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 
 
 class OtherEnvSettings(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
-    """How the evaluation's environment differs from `[env]`."""
+    """What is left unset is as in `[env]`."""
 
     id: Any = None
     """Another environment, named as `env.id` is. It takes none of `env.kwargs`."""

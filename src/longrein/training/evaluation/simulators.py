@@ -6,7 +6,7 @@ import queue
 import secrets
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.05
 _RECONNECT_SECONDS = 3.0
+_STALL_SECONDS = 1.0
 _MOST_ATTEMPTS = 3
 _MOST_WAITING_JOBS = 10_000
 
@@ -128,6 +129,8 @@ class Simulators:
         self._sessions = server.service.sessions
         self.tend: Callable[[], bool] = lambda: False
         """Looks after the simulators that the run starts, and says if any is on its way."""
+        self.relax: Callable[[bool], None] = lambda relaxed: None
+        """Is told whether training episodes must go on, however far behind the learner is."""
         self.episodes = 0
         """Played to their end, over all evaluations."""
 
@@ -145,7 +148,9 @@ class Simulators:
         attempts: Counter[int] = Counter()
         try:
             self._seat(guest)
-            self._idle_since = looked = time.monotonic()
+            self.relax(True)
+            self._idle_since = self._moved_at = looked = time.monotonic()
+            self._moved_to, self._entangled = 0, False
             self._steps_elsewhere, self._steps_seen = 0, self._steps()
             while len(outcomes) < len(tickets):
                 with suppress(queue.Empty):
@@ -155,6 +160,7 @@ class Simulators:
                     looked = time.monotonic()
         finally:
             self._server.run(guest.finish)  # Its open episodes may be played out unseen.
+            self.relax(False)
             self._seat(None)
         return outcomes
 
@@ -193,6 +199,7 @@ class Simulators:
         now, steps = time.monotonic(), self._steps()
         self._steps_elsewhere += max(0, steps - self._steps_seen)
         self._steps_seen = steps
+        self._pace_training(guest, now)
         if guest.ledger.open:
             self._steps_elsewhere = 0
         if occupied or guest.ledger.open or (coming and not connected):
@@ -205,6 +212,17 @@ class Simulators:
             return
         raise NobodyPlays(f"no simulator has started an episode {why}; {played} were played")
 
+    def _pace_training(self, guest: Guest, now: float) -> None:
+        """Steps that pile up meanwhile go stale, so training runs on only while that is needed.
+
+        It is needed for simulators to reach an episode's start, and where one program plays both
+        kinds of episode by turns, which shows as an evaluation that has stopped moving.
+        """
+        if guest.waiting or guest.ledger.timesteps != self._moved_to:
+            self._moved_at, self._moved_to = now, guest.ledger.timesteps
+        self._entangled |= now - self._moved_at > _STALL_SECONDS
+        self.relax(self._entangled or bool(guest.waiting))
+
     def _survey(self, guest: Guest, settings: EvaluationSettings) -> tuple[bool, bool]:
         """Whether any simulator is connected, and whether any is busy with an episode."""
         now, connected, occupied = self._sessions.clock(), False, False
@@ -212,6 +230,7 @@ class Simulators:
             silence = now - session.heard
             if session.sockets or (session.leased and silence < settings.wait_seconds):
                 connected, occupied = True, occupied or bool(session.seats)
+                self._entangled |= 0 < len(_seats_of(session, guest)) < len(session.seats)
             elif not session.leased and silence > _RECONNECT_SECONDS:
                 # The learner is waiting, so this is sooner than server.abandon_after_seconds.
                 for seat in _seats_of(session, guest):
@@ -222,7 +241,7 @@ class Simulators:
         return sum(session.steps for session in self._sessions.listed())
 
 
-def _seats_of(session: Session, guest: Guest) -> Iterable[Seat]:
+def _seats_of(session: Session, guest: Guest) -> list[Seat]:
     return [seat for seat in session.seats.values() if seat.collector is guest]
 
 

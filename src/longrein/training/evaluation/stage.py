@@ -34,6 +34,7 @@ from longrein.training.evaluation.watchdog import Stuck, Watchdog
 from longrein.training.layouts import require_same_spaces
 
 _SLICE_SECONDS = 0.1
+_ERRAND_SECONDS = 0.02
 _DEFAULT_TIMEOUT = 120.0
 # Sharing a forward pass saves its fixed cost, which is worth having only if all else is light.
 _LIGHT_STEP_SECONDS = 250e-6
@@ -55,7 +56,7 @@ class Job(NamedTuple):
 class Slice(NamedTuple):
     outcomes: list[Outcome]
     appetite: int
-    """How many episodes it takes to keep this process busy for a slice."""
+    """How many episodes it should hold, for the round trip that brings them to be worth it."""
 
 
 class Stages:
@@ -154,8 +155,8 @@ class Stage:
         outcomes, self._outcomes = self._outcomes, []
         self._played += len(outcomes)
         self._seconds += time.monotonic() - began
-        in_a_slice = int(self._played * _SLICE_SECONDS / (self._seconds + 1e-6))
-        return Slice(outcomes, in_a_slice + (2 * self._rows if self._together else 1))
+        quick = int(self._played * _ERRAND_SECONDS / (self._seconds + 1e-6))
+        return Slice(outcomes, quick + (2 * self._rows if self._together else 1))
 
     def _fill(self) -> None:
         live = self._live
@@ -181,7 +182,7 @@ class Stage:
             self._idle.append(adapter)
             raise
         rng = sampler(ticket, self._settings.greedy)
-        playing = _Playing(ticket, adapter, episode, rng, [], 0, seeded, time.thread_time())
+        playing = _Playing(ticket, adapter, episode, rng, [], 0, seeded, time.monotonic())
         self._live[ticket.place % self._rows] = playing
         if (steps := play(episode, turn)) is None:
             self._finish(playing)
@@ -233,7 +234,7 @@ class Stage:
         self._actors[self._filler.policy].choose(batch, True)
 
     def _finish(self, playing: _Playing) -> None:
-        seconds, collect = time.thread_time() - playing.began, self._settings.collect
+        seconds, collect = time.monotonic() - playing.began, self._settings.collect
         self._watchdog.progress += 1
         # Copied at once, since environments clear and refill their dicts.
         stats = copy.deepcopy(collect(playing.adapter.env)) if collect else None

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+_DEEPEST = 32
 
 
 def describe(values: Sequence[float]) -> dict[str, float | None]:
@@ -35,22 +38,30 @@ def student_t(degrees: int) -> float:
     return math.sqrt(degrees) * math.tan(np.interp(0.95 * areas[-1], areas, angles[1:]))
 
 
-def plain(value: Any, depth: int = 0) -> Any:
-    """As numbers, text, lists and dicts with text keys. Anything else becomes its text."""
-    if isinstance(value, np.ndarray | np.generic) or hasattr(value, "__array__"):
-        value = np.asarray(value).tolist()
+def plain(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """As numbers, text, lists and dicts with text keys. An object gives its public attributes."""
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if id(value) in within or len(within) >= _DEEPEST:
+        return "..."
+    within = (*within, id(value))
+    if isinstance(value, enum.Enum):
+        return value.name
+    if hasattr(value, "_asdict") or hasattr(value, "to_dict"):  # Named tuples, and pandas.
+        value = value._asdict() if hasattr(value, "_asdict") else value.to_dict()
+    elif hasattr(value, "__array__"):
+        array = np.asarray(value)
+        return array.tolist() if array.dtype.kind in "biufU" else plain(array.tolist(), within)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif hasattr(value, "_asdict"):
-        value = value._asdict()
-    if depth < 32 and isinstance(value, Mapping):
-        return {str(key): plain(item, depth + 1) for key, item in value.items()}
-    if depth < 32 and isinstance(value, Iterable) and not isinstance(value, str | bytes):
+    elif hasattr(value, "__dict__") and not (isinstance(value, Collection) or callable(value)):
+        value = {name: item for name, item in vars(value).items() if not name.startswith("_")}
+    if isinstance(value, Mapping):
+        return {str(key): plain(item, within) for key, item in value.items()}
+    if isinstance(value, Collection) and not isinstance(value, str | bytes):
         items = sorted(value, key=str) if isinstance(value, set | frozenset) else value
-        return [plain(item, depth + 1) for item in items]
-    return str(value)
+        return [plain(item, within) for item in items]
+    return getattr(value, "__name__", None) or str(value)
 
 
 def columns(value: Any, name: str, into: dict[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from longrein.training.evaluation.report import Report, Row
 from longrein.training.evaluation.statistics import plain
 
 FORMAT = 1
+_LONGEST_CELL = 32_000  # A spreadsheet holds little more.
 _NAMES = ("episodes.csv", "agents.csv", "summary.csv", "report.json", "media")
 _SUMMARY = ("case", "statistic", "count", "mean", "std", "min", "max", "ci95_low", "ci95_high")
 
@@ -65,12 +66,14 @@ def write_report(report: Report, about: dict[str, Any], multi_agent: bool) -> No
 
 def _episode(number: int, row: Row) -> dict[str, Any]:
     episode = row.episode
-    cells = {
-        name: json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
-        for name, value in row.cells.items()
-    }
+    cells = {name: _cell(value) for name, value in row.cells.items()}
     start = {"episode": number, "case": _case(row), "seed": episode.seed, "status": episode.status}
     return {**start, "length": episode.length, "reward": episode.reward, **cells}
+
+
+def _cell(value: Any) -> Any:
+    value = json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
+    return "(in report.json)" if isinstance(value, str) and len(value) > _LONGEST_CELL else value
 
 
 def _case(row: Row) -> Any:
