@@ -16,6 +16,6 @@ with PolicyClient() as client:
                 crowd = list(grounds.values())
                 catch = {b: NETS[b] * stocks[g] / crowd.count(g) for b, g in grounds.items()}
                 client.log_returns(episode, catch)
-            client.end_episode(episode)
+            client.end_episode(episode, dict.fromkeys(NETS, stocks), truncated=True)
     except TrainingFinished:
         pass

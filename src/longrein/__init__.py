@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from longrein.rllib.external import ExternalEnv as ExternalEnv
     from longrein.rllib.external import ExternalMultiAgentEnv as ExternalMultiAgentEnv
     from longrein.training.callbacks import Callbacks as Callbacks
+    from longrein.training.checking.check import check as check
     from longrein.training.config import Config as Config
     from longrein.training.config_reading import load_config as load_config
     from longrein.training.evaluation.afterwards import evaluate as evaluate
@@ -46,6 +47,7 @@ _HOMES = {
     "ExternalMultiAgentEnv": "rllib.external",
     "PolicyServer": "training.serving",
     "Callbacks": "training.callbacks",
+    "check": "training.checking.check",
     "Config": "training.config",
     "load_config": "training.config_reading",
     "evaluate": "training.evaluation.afterwards",

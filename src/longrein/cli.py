@@ -51,9 +51,29 @@ def train(
         A TOML settings file or an environment's id. With neither, wait for a simulator that
         declares its own spaces.
     """
-    is_file = source is not None and (source.lower().endswith(".toml") or Path(source).is_file())
-    config = source if is_file or source is None else {"env": {"id": source}}
-    longrein.train(config, out, overrides=_parsed(overrides), quiet=quiet)
+    longrein.train(_settings(source), out, overrides=_parsed(overrides), quiet=quiet)
+
+
+@app.command
+def check(
+    source: str | None = None,
+    /,
+    *,
+    episodes: Annotated[int, Parameter(help="Play at least this many.")] = 5,
+    seconds: Annotated[float, Parameter(help="Play for at most this long.")] = 30,
+    overrides: Overrides = None,
+) -> None:
+    """Try a simulator or an environment with random actions, and report its mistakes.
+
+    Parameters
+    ----------
+    source
+        As for train: a settings file, an environment's id, or nothing.
+    """
+    changes = _parsed(overrides)
+    found = longrein.check(_settings(source), episodes=episodes, seconds=seconds, overrides=changes)
+    print(found)
+    sys.exit(1 if found.faults else 0)
 
 
 @app.command
@@ -146,6 +166,12 @@ def import_rllib(path: Path, /, *, out: Path) -> None:
 
     episodes, steps = importing.import_rllib(path, out)
     print(f"Wrote {episodes:,} episodes, with {steps:,} steps, to {out}")
+
+
+def _settings(source: str | None) -> Any:
+    if source is None or source.lower().endswith(".toml") or Path(source).is_file():
+        return source
+    return {"env": {"id": source}}
 
 
 def _parsed(overrides: list[str] | None) -> dict[str, Any]:

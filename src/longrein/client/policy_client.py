@@ -346,9 +346,9 @@ class PolicyClient:
         self._players.clear()
 
     def _player_for(self, started: wire.Result) -> Player | None:
-        if not self._local:
+        if not (self._local and started.player):  # A check has no policy to hand out.
             return None
-        assert started.player and started.sync_steps
+        assert started.sync_steps
         if started.player not in self._players:
             if len(self._players) >= _MOST_PLAYERS:
                 del self._players[next(iter(self._players))]

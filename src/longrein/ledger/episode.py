@@ -47,6 +47,8 @@ class OpenEpisode:
         self.cast = Cast(ledger.roster, ledger.limits)
         self.status: Status = "open"
         self.length, self.reward = 0, 0.0
+        self.terminated = False
+        """Whether the latest life to end was terminated, and not truncated."""
         self.env: Any = None
         self.case: Any = None
         self._lives: list[_Life] = []
@@ -212,6 +214,7 @@ class OpenEpisode:
         if life is not None and life.pending is not None:
             step, life.pending = life.pending, None
             step.terminated, step.truncated = not truncated, truncated
+            self.terminated = step.terminated
             self._close_step(step, life.book, last, time)
 
     def _finish(

@@ -116,6 +116,8 @@ class Batcher(Collector):
         ]
         if overdue:
             self._cut(overdue)
+        if symptoms := self._reporter.symptoms:
+            symptoms.see_open(self.ledger)
         if now - self._running_at >= _RUNNING_SECONDS:
             self._show_running(now)
         self._update_held()
@@ -216,6 +218,9 @@ class Batcher(Collector):
         cut = Cut(
             {p: ledger.books[p].take() for p in policies}, Progress(ledger.timesteps, fraction)
         )
+        if symptoms := self._reporter.symptoms:
+            for batch in cut.batches.values():
+                symptoms.see_steps(batch)
         self._lag.update(policies)
         self._taken.update(policies)
         self._taken_at.update(dict.fromkeys(policies, time.monotonic()))

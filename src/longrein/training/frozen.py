@@ -95,7 +95,7 @@ def load_trial(
     roster = Roster(saved.layout)
     actors = {
         name: Actor(roster.roles[name], kept.graph, kept.weights, kept.version, config.seed)
-        if kept.graph
+        if kept.graph and not config.policy(name).script
         else cast(Actor, Scripted(roster.roles[name], config.policy(name).script))
         for name, kept in saved.policies.items()
     }

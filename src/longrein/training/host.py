@@ -22,6 +22,7 @@ from longrein.training import layouts
 from longrein.training.config import Config
 from longrein.training.config_reading import with_values
 from longrein.training.evaluation.during import Evaluations
+from longrein.training.heap import without_collecting
 from longrein.training.results import Result
 from longrein.training.run_folder import trial_path
 from longrein.training.score import Standing
@@ -142,7 +143,7 @@ class Host:
             warn,
             self.evaluations,
         )
-        with ExitStack() as undo:
+        with ExitStack() as undo, without_collecting():
             trials = {}
             for index, values in self._values.items():
                 folder = trial_path(self.run, index)

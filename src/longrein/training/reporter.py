@@ -9,6 +9,7 @@ from longrein.ledger.episode import OpenEpisode
 from longrein.ledger.listener import Listener
 from longrein.ledger.records import EpisodeRecord, Medium, Step
 from longrein.reporting.log import TrialLog
+from longrein.training.checking.symptoms import Symptoms
 from longrein.training.desk import Desk
 from longrein.training.watcher import Watcher
 
@@ -25,6 +26,7 @@ class Reporter(Listener):
         self.log, self.desk, self._watcher = log, desk, watcher
         self._on_logged, self._on_error = on_logged, on_error
         self.wants_steps = watcher is not None
+        self.symptoms: Symptoms | None = None
 
     def started(self, episode: OpenEpisode) -> None:
         if self._watcher:
@@ -40,6 +42,8 @@ class Reporter(Listener):
         self.desk.post(self.log.media, episode.serial, episode.id, medium, episode.ledger.timesteps)
 
     def ended(self, episode: OpenEpisode, record: EpisodeRecord, steps: list[Step] | None) -> None:
+        if self.symptoms:
+            self.symptoms.see_episode(record, episode.terminated)
         self.desk.post(self._log_episode, record, steps)
 
     def running(self, records: list[EpisodeRecord]) -> None:

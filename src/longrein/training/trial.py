@@ -20,6 +20,7 @@ from longrein.reporting.status import TrialStatus
 from longrein.training import checkpoints
 from longrein.training.batching import Batcher, Cut
 from longrein.training.callbacks import Hooks
+from longrein.training.checking.symptoms import Symptoms
 from longrein.training.checkpoints import Checkpoint
 from longrein.training.config import Config
 from longrein.training.config_reading import as_stored, with_values
@@ -192,6 +193,8 @@ class Trial:
         self._desk = Desk(watching and around.remote, self.fail, around.wake_source)
         watcher = Watcher(self.hooks, self.view) if watching else None
         reporter = Reporter(log, self._desk, watcher, self._episode_logged, self.fail)
+        if self.index == 0 and not config.offline:  # One trial speaks for all.
+            reporter.symptoms = Symptoms(intakes, around.roster.layout.multi_agent, around.warn)
         ledger = Ledger(
             around.roster,
             reporter,
