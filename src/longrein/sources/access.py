@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import ipaddress
 import os
+import re
 import secrets
 import socket
 import ssl
@@ -21,17 +22,18 @@ class Access:
     """Binds at once, so that a busy port is found before anything else is set up."""
 
     def __init__(self, settings: ServerSettings) -> None:
-        self.tls = _tls_context(settings)
+        self.tls, self.certificate = _tls_context(settings), settings.certificate
+        self.token = settings.token or _token_from_environment()
         self.socket = _listen(settings.host, settings.port)
         bound, self.port = self.socket.getsockname()[:2]
-        self.token = settings.token or os.environ.get("LONGREIN_TOKEN") or None
         if self.token is None and not _is_loopback(bound):
             self.token = secrets.token_urlsafe(32)
         self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
         everywhere = ipaddress.ip_address(bound).is_unspecified
         self.address = self._url(socket.gethostname() if everywhere else settings.host)
         """For simulators on any machine."""
-        self.local_address = self._url("localhost") if everywhere and not self.tls else self.address
+        loopback = self._url("::1" if ":" in bound else "127.0.0.1")
+        self.local_address = loopback if everywhere and not self.tls else self.address
 
     def objection(self, headers: Mapping[str, str], token: str | None) -> str | None:
         """Why a request may not come in, if it may not."""
@@ -43,8 +45,8 @@ class Access:
             return None if _is_loopback(_hostname(host)) else "the Host must be a loopback address"
         if token is None:
             return "this server needs its token: pass token= or set LONGREIN_TOKEN"
-        matches = secrets.compare_digest(token.encode(errors="replace"), self.token.encode())
-        return None if matches else "the token is wrong"
+        same = secrets.compare_digest(token.encode(errors="surrogatepass"), self.token.encode())
+        return None if same else "the token is wrong"
 
     def allows(self, origin: str) -> bool:
         return origin.lower() in self._origins
@@ -54,12 +56,19 @@ class Access:
         return f"{scheme}://{name}:{self.port}"
 
 
+def _token_from_environment() -> str | None:
+    token = os.environ.get("LONGREIN_TOKEN", "").strip()
+    if not re.fullmatch(r"[!-~]*", token):
+        raise SettingsError("LONGREIN_TOKEN: expected printable ASCII with no spaces")
+    return token or None
+
+
 def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=_BACKLOG)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
+    except (OSError, TypeError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             advice = "set another server.port, or 0 for any free one"
             raise SettingsError(f"port {port} is already in use on {host}: {advice}") from None
         raise SettingsError(f"server.host: cannot listen on {host}:{port}: {error}") from None
@@ -73,7 +82,7 @@ def _tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         context.load_cert_chain(settings.certificate, settings.private_key, password="")
-    except OSError as error:
+    except (OSError, ValueError) as error:
         files = f"{settings.certificate} and its key"
         raise SettingsError(f"server.certificate: cannot load {files}: {error}") from None
     return context
