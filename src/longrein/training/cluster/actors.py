@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 import random
 import shutil
 import tempfile
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -26,6 +28,8 @@ from longrein.workers import Worker, WorkerDied, answer_to, portable
 
 _POLL_SECONDS = 1.0
 _LEAVE_SECONDS = 5.0
+_PLACING_SECONDS = 120.0
+_DOUBT_SECONDS = 30.0
 _SCRATCH = "longrein-worker-"
 
 
@@ -38,11 +42,11 @@ class Actors:
         self._placed: list[Actor] = []
 
     def spawn(self, factory: Callable[..., Any], *arguments: Any) -> Worker:
-        return self._start(_Plain, cloudpickle.dumps((factory, arguments)))
+        return self._start(_Plain, _recipe(factory, arguments))
 
     def spawn_on_line(self, line: Line, factory: Callable[..., Any], *arguments: Any) -> Actor:
         """The factory is first given its Room, which has the line's other end."""
-        actor = self._start(_Connected, cloudpickle.dumps((factory, arguments)))
+        actor = self._start(_Connected, _recipe(factory, arguments))
         actor.carry(line)
         return actor
 
@@ -66,22 +70,27 @@ class Actors:
             return found
         raise SettingsError(f"cluster: no live node has the resources {wanted}")
 
-    def _start(self, kind: Any, recipe: bytes) -> Actor:
-        self._placed = [actor for actor in self._placed if not actor.closed]
+    def _choose(self) -> str:
+        """A node where a worker has just ended comes last, as Ray is slow to see a node die."""
+        lately = time.monotonic() - _DOUBT_SECONDS
+        self._placed = [actor for actor in self._placed if actor.closed_at > lately]
         nodes, taken = self.nodes(), Counter(actor.node for actor in self._placed)
-        node = min(nodes, key=lambda node: (taken[node] / nodes[node], _ties.random()))
-        custom = dict(self._resources)
-        # Only Ray knows where resources are free. What reserves none, it would put anywhere.
+        doubted = {actor.node for actor in self._placed if actor.closed}
+        return min(nodes, key=lambda n: (n in doubted, taken[n] / nodes[n], _ties.random()))
+
+    def _start(self, kind: Any, recipe: bytes) -> Actor:
+        node, custom = self._choose(), dict(self._resources)
+        # Only Ray knows where resources are free.
         strategy = "SPREAD" if custom else NodeAffinitySchedulingStrategy(node, soft=True)
         handle = kind.options(
             num_cpus=custom.pop("CPU", 0),
             num_gpus=custom.pop("GPU", None),
-            memory=custom.pop("memory", None),
+            memory=custom.pop("memory", 1),  # What asks for nothing at all is placed at random.
             resources=custom,
             scheduling_strategy=strategy,
         ).remote()
-        handle.start.remote([self._baggage], recipe)
         self._placed.append(Actor(handle, node))
+        handle.start.remote([self._baggage], recipe)
         return self._placed[-1]
 
 
@@ -89,9 +98,14 @@ class Actor:
     def __init__(self, handle: Any, node: str) -> None:
         self._handle, self.node = handle, node
         self.answers: deque[Any] = deque()
-        self.closed = False
+        self.closed_at = math.inf
+        self._exists = handle.__ray_ready__.remote()
         self._line: Line | None = None
         self.on_close: Callable[[], None] = lambda: None
+
+    @property
+    def closed(self) -> bool:
+        return self.closed_at < math.inf
 
     def send(self, method: str, *arguments: Any) -> None:
         self.answers.append(self._handle.call.remote(cloudpickle.dumps((method, arguments))))
@@ -100,7 +114,7 @@ class Actor:
         try:
             answer = ray.get(self.answers.popleft())
         except RayError as error:
-            raise _died(error) from None
+            raise (self._line and self._line.lost) or _died(error) from None
         if self._line and self._line.lost:
             raise self._line.lost
         return opened(answer)
@@ -108,7 +122,7 @@ class Actor:
     def close(self) -> None:
         if self.closed:
             return
-        self.closed = True
+        self.closed_at = time.monotonic()
         if not self.answers or ray.wait([self.answers[-1]], timeout=0)[0]:
             ray.wait([self._handle.leave.remote()], timeout=_LEAVE_SECONDS)
         ray.kill(self._handle)
@@ -128,6 +142,8 @@ class Actor:
 
         def repeat(carry: Callable[[], None]) -> None:
             try:
+                if not ray.wait([self._exists], timeout=_PLACING_SECONDS)[0]:
+                    raise TimeoutError(f"no node had room for it in {_PLACING_SECONDS:g} s")
                 while not line.lost:
                     carry()
             except Exception as error:
@@ -180,6 +196,16 @@ class ConnectedRoom(Room):
 
     def _make(self, factory: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         return factory(self, *arguments)
+
+
+def _recipe(factory: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps((factory, arguments)))
+    except (TypeError, pickle.PicklingError) as error:
+        raise SettingsError(
+            f"cluster: an object in the settings cannot be copied to a node ({error}); "
+            'name it as "file.py:Name" instead'
+        ) from None
 
 
 def _scratch() -> tuple[Path, filelock.BaseFileLock]:

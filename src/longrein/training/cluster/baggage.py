@@ -33,6 +33,7 @@ class Baggage:
     version: str
     contents: dict[str, bytes]
     import_paths: list[str]
+    cwd: str
     registered: bytes
     """Gymnasium's entries for the run's ids. They may name code, so they are read after it."""
 
@@ -45,6 +46,8 @@ class Baggage:
             with files.storing(copy):
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 copy.write_bytes(data)
+        (cwd := _under(folder, self.cwd)).mkdir(parents=True, exist_ok=True)
+        os.chdir(cwd)
         # Before any older copy that the node has of its own, but after what is installed.
         installed = [path for path in sys.path if _is_installed(Path(path))]
         own = [str(_under(folder, path)) for path in self.import_paths]
@@ -83,7 +86,7 @@ def pack(configs: Sequence[Config], extra: Sequence[str]) -> Baggage:
         with files.storing(path, "read"):
             contents[str(path)] = path.read_bytes()
     registered = cloudpickle.dumps(list(specs.values()))
-    return Baggage(longrein.__version__, contents, import_paths, registered)
+    return Baggage(longrein.__version__, contents, import_paths, os.getcwd(), registered)
 
 
 def inputs(configs: Sequence[Config]) -> dict[str, list[Path]]:

@@ -86,7 +86,8 @@ def _connect(address: str) -> None:
         ray.shutdown()
         raise SettingsError(
             f"cluster.address: cannot join the cluster at {address}: {error}\n"
-            f"This machine must be one of its nodes: ray start --address={address} --num-cpus=0"
+            "This machine needs the cluster's Ray token, if it has one, and must be a node: "
+            f"ray start --address={address} --num-cpus=0"
         ) from None
 
 

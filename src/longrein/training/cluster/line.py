@@ -27,7 +27,8 @@ class Line:
         self._outgoing: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._incoming: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._asked: dict[int, Future[Any]] = {}
-        self._numbers, self._lock = itertools.count(), threading.Lock()
+        self._numbers = itertools.count()
+        self._lock = threading.RLock()  # A signal handler may ask while its thread is asking.
         self._server: threading.Thread | None = None
 
     def ask(self, method: str, *arguments: Any) -> Future[Any]:

@@ -14,7 +14,7 @@ from longrein.training.cluster.line import Line
 from longrein.training.run_folder import trial_path
 
 _PATIENCE = 10  # Looking for changes may take one part in this many of the time.
-_FREE_SECONDS = 0.02
+_FREE_SECONDS = 0.002
 
 
 class Mirror:
@@ -38,11 +38,10 @@ class Mirror:
 
     def send(self, at_any_cost: bool = False) -> None:
         """Removals and then changes, in the order in which they were made, as a save does them."""
-        began = time.monotonic()
-        if began < self._due and not at_any_cost:
+        if time.monotonic() < self._due and not at_any_cost:
             return
-        found = self._survey()
-        self._due = began + _PATIENCE * (time.monotonic() - began - _FREE_SECONDS)
+        began, found = time.thread_time(), self._survey()
+        self._due = time.monotonic() + _PATIENCE * (time.thread_time() - began - _FREE_SECONDS)
         for name in sorted(self._sent.keys() - found.keys()):
             self._line.ask("remove", name).result()
             del self._sent[name]

@@ -8,7 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from longrein.ledger.records import EpisodeRecord, Step
+from longrein.reporting.infos import decode_info, encode_info
 from longrein.reporting.log import TrialLog
 from longrein.training.cluster.home import Counters
 from longrein.training.cluster.line import Line
@@ -35,7 +38,12 @@ class RemoteLog:
         return self._use(name, None)
 
     def episode(self, record: EpisodeRecord, steps: list[Step] | None) -> None:
-        self._use("episode", (record, steps), wait=self._patient or bool(steps))
+        self._use(
+            "episode", (record, steps and _as_recorded(steps)), wait=self._patient or bool(steps)
+        )
+
+    def spill(self, serial: int, steps: list[Step]) -> None:
+        self._use("spill", (serial, _as_recorded(steps)))
 
     def _call(self, name: str, *arguments: Any) -> Any:
         return self._use(name, arguments)
@@ -56,3 +64,12 @@ class RemoteLog:
     def _note(self, answer: Future[tuple[Any, Counters]]) -> None:
         if not answer.exception():
             self.episodes, self.recent_reward, self.recent_count = answer.result()[1]
+
+
+def _as_recorded(steps: list[Step]) -> list[Step]:
+    """An info may hold any object, even one that cannot be copied to another process."""
+    infos = [step.info and decode_info(encode_info(step.info).decode()) for step in steps]
+    return [
+        msgspec.structs.replace(step, info=info, memory=None, next_memory=None, outputs=None)
+        for step, info in zip(steps, infos)
+    ]
