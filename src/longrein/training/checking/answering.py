@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from longrein.acting.roster import Layout, Roster
-from longrein.errors import SimulatorError
+from longrein.errors import CallRefused, SimulatorError
 from longrein.protocol import messages as wire
 from longrein.sources.server import Server
 from longrein.sources.service import Service
@@ -123,6 +123,8 @@ class Answering:
                 crew.watch(restart=True)
             except SimulatorError as error:
                 self._note_failure(str(error))
+            except CallRefused as error:  # In an ExternalEnv's thread.
+                self._findings.add_fault(f"a call was refused: {error}")
             now, heard = time.monotonic(), service.first_heard
             if crew.expected or not heard or any(s.connected for s in service.sessions.listed()):
                 attended = now
@@ -151,9 +153,13 @@ class Answering:
 
     def _note_failure(self, text: str) -> None:
         """The launcher's own words point to a log, which will be gone with the folder."""
+        if self._dealer.finished:  # It need not have caught TrainingFinished.
+            return
         self._failed, what = True, text.partition(",")[0]
         log = self._folder / "simulators" / f"{what.partition(' ')[0]}.log"
         if log.is_file():
             tail = log.read_text(errors="replace").splitlines()[-_TAIL_LINES:]
-            text = "\n    ".join([f"{what}. Its output ends:" if tail else f"{what}.", *tail])
+            text = "\n    ".join(
+                [f"{what}. Its output ends:" if tail else f"{what} too soon.", *tail]
+            )
         self._findings.add_fault(text)

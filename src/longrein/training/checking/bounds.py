@@ -26,8 +26,9 @@ def violations(role: Role, rows: list[bytes]) -> Iterator[tuple[str, str]]:
         if outside.any():
             row, *rest = (int(i) for i in np.unravel_index(np.argmax(outside), outside.shape))
             at = tuple(rest)
+            where = f" at index {rest}" if rest else ""
             yield (
                 "observation" + "".join(f"[{key!r}]" for key in leaf.path),
-                f"{float(column[row][at]):.7g} at index {rest} is outside its bounds, "
+                f"{float(column[row][at]):.7g}{where} is outside its bounds, "
                 f"{low[at]:.7g} to {high[at]:.7g}",
             )

@@ -81,4 +81,4 @@ def _duration(seconds: float) -> str:
     for unit, size in (("days", 86_400), ("hours", 3600), ("minutes", 60), ("seconds", 1)):
         if seconds >= 2 * size:
             return f"about {seconds / size:,.0f} {unit}"
-    return "a second or two at most" if seconds >= 1 else "under a second"
+    return "about a second" if seconds >= 1 else "under a second"
