@@ -16,6 +16,7 @@ DIAL = {"type": "box", "shape": [1], "low": 0, "high": 10}
 QUICK = {"minibatch_size": 32, "learning_starts": 32, "updates_per_step": 1, "lr": 5e-3}
 QUICK |= {"tau": 0.05, "steps_per_update": 32, "steps_per_iteration": 64}
 DQN = {"algorithm": {"name": "dqn", **QUICK}, "model": {"hidden": [16]}}
+ONLY_DQN = {"size": 2, "search": {"algorithm.name": {"choice": ["dqn"]}}}
 STORED = "learner/default_policy/buffer_steps"
 
 
@@ -141,6 +142,7 @@ def test_under_pbt_a_trial_uses_its_new_values_and_keeps_its_own_buffer(tmp_path
         (TWO, {"algorithm": {"name": "dqn", "epsilon": [[0, 2]]}}, "at most 1"),
         (TWO, {"algorithm": {"name": "dqn", "batch_size": 64}}, "mean algorithm.minibatch_size"),
         (TWO, {"algorithm": {"name": "dqn", "prefill": "nowhere"}}, "prefill.*does not exist"),
+        (TWO, {"model": {"memory": "gru"}, "population": ONLY_DQN}, "cannot train a memory"),
         (TWO, {"algorithm": {"name": "bc"}}, "bc learns from a recording"),
     ],
 )

@@ -44,7 +44,7 @@ from longrein.policy.settings import ModelSettings
 _MOST_LOG_WEIGHT = 3.0
 _LEAST_LOG_STD = -2.0
 """The clone of a deterministic controller keeps some noise, or PPO could not explore from it."""
-_LEAST_GAIN = 0.002
+_LEAST_GAIN = 0.005
 """The fall in held-out loss, in nats, that counts as progress."""
 _LEAST_PATIENCE = 400
 """In gradient steps."""

@@ -22,7 +22,7 @@ class BCSettings(
 ):
     """Behaviour cloning: every recorded action is imitated alike."""
 
-    lr: Schedule = 1e-3
+    lr: Schedule = 2e-3
     """Adam's step size."""
     batch_size: Count = 4096
     """Agents' steps in one update, and the most that are held out."""
@@ -43,7 +43,7 @@ class BCSettings(
 class MARWILSettings(BCSettings, tag="marwil", kw_only=True):
     """Cloning that favours the actions which turned out better than expected."""
 
-    beta: NonNegative = 1.0
+    beta: NonNegative = 2.0
     """How strongly better actions are favoured. 0 is plain cloning."""
     gamma: Fraction = 0.99
     """The discount for one step, or for one `time_unit` where the simulator sent its time."""

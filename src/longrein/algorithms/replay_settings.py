@@ -11,6 +11,7 @@ from longrein.algorithms.schedules import Count, Fraction, Positive, Schedule, c
 
 Ratio = Annotated[float, msgspec.Meta(gt=0, le=10_000)]
 Horizon = Annotated[int, msgspec.Meta(ge=1, le=1000)]
+Width = Annotated[int, msgspec.Meta(ge=1, le=65_536)]
 Rate = Annotated[float, msgspec.Meta(gt=0, le=1)]
 
 
@@ -19,7 +20,7 @@ class ReplaySettings(msgspec.Struct, tag_field="name", forbid_unknown_fields=Tru
 
     lr: Schedule = 1e-3
     """Adam's step size."""
-    minibatch_size: Annotated[int, msgspec.Meta(ge=1, le=65_536)] = 128
+    minibatch_size: Width = 128
     """Replayed steps in one gradient step."""
     updates_per_step: Ratio = 1.0
     """Gradient steps for each new step. Raise it to use the time that a slow simulator leaves."""
@@ -63,6 +64,10 @@ class ReplaySettings(msgspec.Struct, tag_field="name", forbid_unknown_fields=Tru
 class DQNSettings(ReplaySettings, tag="dqn", kw_only=True):
     """Deep Q-learning, for discrete actions."""
 
+    lr: Schedule = 5e-4
+    """Adam's step size."""
+    n_steps: Horizon = 5
+    """How many rewards a target adds up before it trusts an estimate."""
     updates_per_step: Ratio = 0.25
     """Gradient steps for each new step. Raise it to use the time that a slow simulator leaves."""
     steps_per_update: Count = 128
@@ -86,6 +91,8 @@ class DQNSettings(ReplaySettings, tag="dqn", kw_only=True):
 class SACSettings(ReplaySettings, tag="sac", kw_only=True):
     """Soft actor-critic, for continuous actions with bounds."""
 
+    minibatch_size: Width = 64
+    """Replayed steps in one gradient step."""
     target_entropy: Annotated[float, msgspec.Meta(ge=-20, le=0.65)] = -1.0
     """How random the policy is kept, in nats for each number of an action. Uniform is 0.69."""
 

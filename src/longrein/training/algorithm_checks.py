@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from longrein.acting.roster import SOLE_POLICY
 from longrein.algorithms.imitation_settings import BCSettings
 from longrein.algorithms.replay_settings import ReplaySettings
 from longrein.errors import SettingsError
 from longrein.training.config import Config
-from longrein.training.config_reading import algorithm_for, model_for
+from longrein.training.config_reading import algorithm_for, model_for, with_values
+from longrein.training.population.rounds import first_summary
 
 
 def check_algorithms(config: Config) -> None:
-    for policy in config.policies or [SOLE_POLICY]:
-        check_algorithm(config, policy)
+    check_policies(config, config.policies or [SOLE_POLICY])
     if not config.offline:
         return
     if config.simulator:
@@ -30,7 +32,15 @@ def check_algorithms(config: Config) -> None:
         )
 
 
-def check_algorithm(config: Config, policy: str) -> None:
+def check_policies(config: Config, policies: Collection[str]) -> None:
+    """Under each trial's values, since a search may range over algorithms and models."""
+    for trial in first_summary(config).trials:
+        own = with_values(config, trial.values)
+        for policy in policies:
+            _check_policy(own, policy)
+
+
+def _check_policy(config: Config, policy: str) -> None:
     if config.policy(policy).frozen or config.policy(policy).script:
         return
     settings = algorithm_for(config, policy)

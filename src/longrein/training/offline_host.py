@@ -14,7 +14,7 @@ from longrein.errors import SettingsError, StorageError
 from longrein.reporting.blocks import RecordingFile, recording_files
 from longrein.sources.offline import Offline, OfflineSettings
 from longrein.training import layouts
-from longrein.training.algorithm_checks import check_algorithm
+from longrein.training.algorithm_checks import check_policies
 from longrein.training.config import Config, StopSettings
 from longrein.training.host import Host, TrialValues
 from longrein.training.lessons import Lessons
@@ -24,6 +24,8 @@ from longrein.training.trial import Trial
 
 MEMORY_BYTES = 2**28
 """For the recording's steps, shared between the trials and their policies."""
+_AMPLE_PASSES, _AMPLE_STEPS = 100, 5_000_000
+"""After both, a run ends even if its loss still moves, as MARWIL's may for ever."""
 
 
 class OfflineHost(Host):
@@ -75,10 +77,12 @@ class OfflineHost(Host):
 
     def _note(self, trial: Trial, rows: list[Result]) -> None:
         super()._note(trial, rows)
-        unbounded = self._settings.epochs is None and trial.config.stop == StopSettings()
-        read_once = rows and rows[-1]["timesteps_total"] >= self._pass_steps[trial.index]
-        if unbounded and read_once and all(a.has_levelled_off for a in _algorithms(trial).values()):
-            trial.stop("levelled off")
+        if not rows or self._settings.epochs or trial.config.stop != StopSettings():
+            return
+        read, one_pass = rows[-1]["timesteps_total"], self._pass_steps[trial.index]
+        level = all(algorithm.has_levelled_off for algorithm in _algorithms(trial).values())
+        if read >= (one_pass if level else max(_AMPLE_PASSES * one_pass, _AMPLE_STEPS)):
+            trial.stop("learned")
 
     def _standing(self, trial: Trial) -> Standing:
         """There are no episodes for a comparison to wait for."""
@@ -102,6 +106,5 @@ def _layout_of(files: list[Path], config: Config) -> Layout:
             )
         if given:
             layouts.require_same_spaces(given.policies[name], layout.policies[name], "recording")
-    for name in layout.policies:
-        check_algorithm(config, name)
+    check_policies(config, layout.policies)
     return layout
