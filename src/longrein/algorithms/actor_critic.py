@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +23,7 @@ from longrein.algorithms.returns import ReturnScale, advantages, mean_and_std
 from longrein.policy.columns import network_columns
 from longrein.policy.encoder import Encoder
 from longrein.policy.layers import MLP, Rng
-from longrein.policy.network import Policy, dense_layers
+from longrein.policy.network import Distribution, Policy, dense_layers
 from longrein.policy.normaliser import (
     Scales,
 )
@@ -123,11 +124,14 @@ def targets_of(
     returns: ReturnScale,
     scales: tuple[Scales, Scales],
     batch: Batch,
-    gae_lambda: Array,
+    lambdas: Array,
     width: int,
     length: int,
 ) -> tuple[Array, ReturnScale, Array]:
-    """For each row: the log-probability now, importance, advantage and scaled value target."""
+    """For each row: the log-probability now, importance, advantage and scaled value target.
+
+    `lambdas` is one λ, or one for the advantages and one for the targets.
+    """
 
     def look(part: tuple[Rows, Any, Any]) -> Array:
         rows, next_obs, next_state = part
@@ -142,13 +146,15 @@ def targets_of(
     logp, output, next_output = lax.map(look, parts).reshape(-1, 3).T
     value, next_value = returns.raw(output), returns.raw(next_output)
 
-    trace = gae_lambda * jnp.append(~batch.rows.fresh[1:], False)
-    advantage = advantages(batch.reward, batch.discount, trace, value, next_value)
-    target = value + advantage
+    traces = jnp.reshape(lambdas, (-1, 1)) * jnp.append(~batch.rows.fresh[1:], False)
+    estimates = jax.vmap(advantages, (None, None, 0, None, None))(
+        batch.reward, batch.discount, traces, value, next_value
+    )
+    advantage, target = estimates[0], value + estimates[-1]
     weight = (jnp.arange(len(target)) < batch.count) / batch.count
-    mean, std = mean_and_std(jnp.stack([advantage, target, output]), weight)
+    mean, std = mean_and_std(jnp.stack([advantage, target, output, estimates[-1]]), weight)
     returns = returns.fitted(mean[1], std[1], batch.count, mean[2])
-    explained = 1 - jnp.minimum(jnp.square(std[0] / (std[1] + 1e-4 * returns.unit)), 2)
+    explained = 1 - jnp.minimum(jnp.square(std[3] / (std[1] + 1e-4 * returns.unit)), 2)
     importance = jnp.minimum(jnp.exp(logp - batch.logp), _MOST_IMPORTANCE)
     # The floor keeps a solved task's leftover noise from being blown up into a signal.
     advantage = (advantage - mean[0]) / jnp.maximum(std[0], 0.1 * returns.unit)
@@ -156,18 +162,22 @@ def targets_of(
 
 
 def evaluate(
-    networks: Networks, scales: tuple[Scales, Scales], rows: Rows, length: int
-) -> tuple[Array, Array, Array, Any]:
-    """Each row's log-probability, entropy, scaled value and next memory."""
+    networks: Networks,
+    scales: tuple[Scales, Scales],
+    rows: Rows,
+    length: int,
+    measure: Callable[[Distribution], Any] = Distribution.entropy,
+) -> tuple[Array, Any, Array, Any]:
+    """Each row's log-probability, `measure` of its distribution, scaled value and next memory."""
     policy = networks.policy
     features, memory = policy.encoder.unroll(scales[0], rows.obs, rows.memory, rows.fresh, length)
 
     def judge(features: Array, mask: Any, choices: Any, numbers: Any) -> tuple[Array, Array]:
         distribution = policy.distribution(features, mask)
-        return distribution.log_prob(choices, numbers)[0], distribution.entropy()
+        return distribution.log_prob(choices, numbers)[0], measure(distribution)
 
-    logp, entropy = jax.vmap(judge)(features, rows.mask, rows.choices, rows.numbers)
-    return logp, entropy, _value(networks, scales[1], features, rows.state), memory
+    logp, measured = jax.vmap(judge)(features, rows.mask, rows.choices, rows.numbers)
+    return logp, measured, _value(networks, scales[1], features, rows.state), memory
 
 
 def _value(networks: Networks, scales: Scales, features: Array, state: Any) -> Array:

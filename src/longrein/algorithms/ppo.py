@@ -37,6 +37,7 @@ from longrein.algorithms.returns import ReturnScale
 from longrein.algorithms.schedules import value_at
 from longrein.algorithms.settings import PPOSettings
 from longrein.policy.acting import Acting
+from longrein.policy.network import Distribution
 from longrein.policy.normaliser import (
     Normaliser,
     Scales,
@@ -50,6 +51,8 @@ _REPORTED = (
     *("policy_loss", "value_loss", "entropy", "kl", "clip_fraction"),
     *("explained_variance", "lr", "entropy_coeff"),
 )
+_FLOOR_BONUS = 0.1
+"""Strong enough to keep self-play exploring, too weak to hold on to a clearly worse choice."""
 _EPOCHS_ROOM = 32
 """The update is compiled for a multiple of this many, so that `epochs` can change."""
 
@@ -67,9 +70,11 @@ class State(NamedTuple):
 class Knobs(NamedTuple):
     lr: Any
     gae_lambda: Any
+    value_lambda: Any
     clip: Any
     max_kl: Any
     entropy_coeff: Any
+    entropy_floor: Any
     value_coeff: Any
     max_grad_norm: Any
 
@@ -135,9 +140,11 @@ class PPO(Learner[State]):
         knobs = Knobs(
             value_at(settings.lr, progress.timesteps),
             settings.gae_lambda,
+            settings.value_lambda,
             settings.clip,
             settings.max_kl,
             value_at(settings.entropy_coeff, progress.timesteps),
+            settings.entropy_floor,
             settings.value_coeff,
             settings.max_grad_norm,
         )
@@ -167,26 +174,33 @@ def learn(
     length: int,
 ) -> tuple[Array, Any, ReturnScale, Array]:
     """One whole update. The first `used` rows of `order` list the rows of each minibatch."""
+    lambdas = jnp.stack([knobs.gae_lambda, knobs.value_lambda])
     targets, returns, explained = targets_of(
-        networks, returns, scales, batch, knobs.gae_lambda, order.shape[1], length
+        networks, returns, scales, batch, lambdas, order.shape[1], length
     )
     start, unravel = ravel_pytree(networks)
 
+    def entropies(distribution: Distribution) -> tuple[Array, Array]:
+        """The whole entropy, and how far that of the choices is under its floor."""
+        floor = knobs.entropy_floor * distribution.greatest_choice_entropy()
+        return distribution.entropy(), floor - distribution.choice_entropy()
+
     def loss(weights: Array, picked: Array) -> tuple[Array, Array]:
         rows, goal = jax.tree.map(lambda x: x[jnp.maximum(picked, 0)], (batch.rows, targets))
-        logp, entropy, value, _ = evaluate(unravel(weights), scales, rows, length)
+        networks = unravel(weights)
+        logp, (entropy, lack), value, _ = evaluate(networks, scales, rows, length, entropies)
         anchor_logp, importance, advantage, target = goal.T
         log_ratio = logp - anchor_logp
         ratio = jnp.exp(jnp.where(log_ratio < 20, log_ratio, 20.0))
         limit = 1 + jnp.sign(advantage) * knobs.clip
         gain = importance * advantage * jnp.where((ratio - limit) * advantage < 0, ratio, limit)
         clipped = (jnp.abs(ratio - 1) > knobs.clip).astype(jnp.float32)
-        terms = [-gain, jnp.square(value - target), entropy, ratio - 1 - log_ratio, clipped]
+        error, kl = jnp.square(value - target), ratio - 1 - log_ratio
         weight = (picked >= 0).astype(jnp.float32)
-        means = jnp.stack(terms) @ weight / (weight @ weight)
-        near = means[3] < knobs.max_kl
-        shares = [near, knobs.value_coeff, near * -knobs.entropy_coeff, ~near, 0.0]
-        return means @ lax.stop_gradient(jnp.array(shares)), means
+        means = jnp.stack([-gain, error, entropy, kl, clipped, lack]) @ weight / (weight @ weight)
+        policy_loss, error, entropy, kl, _, lack = means
+        policy_loss += _FLOOR_BONUS * jax.nn.relu(lack) - knobs.entropy_coeff * entropy
+        return jnp.where(kl < knobs.max_kl, policy_loss, kl) + knobs.value_coeff * error, means[:5]
 
     def descend(index: Array, carry: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
         weights, adam, totals = carry

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from longrein.acting.roster import Role
-from longrein.policy.actions import ActionLayout, best, cut
+from longrein.policy.actions import ILLEGAL, ActionLayout, best, cut
 from longrein.policy.encoder import Encoder
 from longrein.policy.layers import MLP, Rng
 from longrein.policy.operators import last_axis_log_softmax, last_axis_pick
@@ -68,11 +68,16 @@ class Distribution(NamedTuple):
         return total
 
     def entropy(self) -> Array:
-        terms = [-(jnp.exp(table) * table).sum() for table in self.log_probs]
-        if self.mean is not None:
-            terms.append((self.log_std + _LOG_ROOT_TWO_PI + 0.5).sum())
-        total: Array = reduce(jnp.add, terms)
-        return total
+        numbers = 0.0 if self.mean is None else (self.log_std + _LOG_ROOT_TWO_PI + 0.5).sum()
+        return self.choice_entropy() + numbers
+
+    def choice_entropy(self) -> Array:
+        return sum((-(jnp.exp(table) * table).sum() for table in self.log_probs), jnp.zeros(()))
+
+    def greatest_choice_entropy(self) -> Array:
+        """That of choosing evenly among the legal choices."""
+        legal = [(table > ILLEGAL / 2).astype(jnp.float32).sum(-1) for table in self.log_probs]
+        return sum((jnp.log(count).sum() for count in legal), jnp.zeros(()))
 
     def sample(self, noise: dict[str, Array]) -> Decision:
         choices = numbers = None
