@@ -71,7 +71,7 @@ class Measured(gymnasium.Wrapper):
     """CartPole with five numbers in each step's info."""
 
     def __init__(self):
-        super().__init__(gymnasium.make("CartPole-v1"))
+        super().__init__(gymnasium.make("CartPole-v1", disable_env_checker=True))
 
     def step(self, action):
         observation, reward, terminated, truncated, _ = self.env.step(action)
@@ -81,4 +81,4 @@ class Measured(gymnasium.Wrapper):
 
 def make(task):
     """A class of this file, or a Gymnasium id."""
-    return globals()[task]() if task in globals() else gymnasium.make(task)
+    return globals()[task]() if task in globals() else gymnasium.make(task, disable_env_checker=True)

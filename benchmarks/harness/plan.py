@@ -18,6 +18,8 @@ from harness.rows import Fixed, Row
 BASELINES = (SB3, SBX)
 CARTPOLE_32 = Work(envs=32)
 SOLVED = 475
+SOLVING = Work(envs=16, score=SOLVED)
+"""Of 8, 16 and 32 environments, 16 took the least CPU time, for Longrein and for SB3 alike."""
 
 
 def training(name: str, title: str, work: Work, peers=BASELINES, at_least=2.0, **more) -> Row:
@@ -33,21 +35,20 @@ def bare(name: str, title: str, envs: int, at_least: float, peers=BASELINES) -> 
     return training(name, title, work, peers, at_least, limit=Job(BARE_LOOP, "train", work))
 
 
-def warm(contender: Contender, work: Work, **more) -> Job:
+def warm(contender: Contender, work: Work) -> Job:
     """A run to a score, after another has filled the compilation cache."""
-    first = None if contender == SB3 else Job(contender, "train", work._replace(score=-1e9), **more)
-    return Job(contender, "train", work, needs=first, **more)
+    first = None if contender == SB3 else Job(contender, "train", work._replace(score=-1e9))
+    return Job(contender, "train", work, needs=first)
 
 
 def core() -> list[Row]:
-    ours, theirs = Work(envs=16, score=SOLVED), Work(envs=16, score=SOLVED)
-    rivals, title = [warm(peer, theirs) for peer in BASELINES], "Process start to a mean of 475"
-    cold, limit = Job(LONGREIN, "train", ours, cold=True), warm(BARE_LOOP, theirs)
+    rivals, title = [warm(peer, SOLVING) for peer in BASELINES], "Process start to a mean of 475"
+    cold, limit = Job(LONGREIN, "train", SOLVING, cold=True), warm(BARE_LOOP, SOLVING)
     return [
         bare("envs-1", "1 environment", 1, 10),
         bare("envs-8", "8 environments", 8, 4.5),
         bare("envs-32", "32 environments", 32, 3, (*BASELINES, RLLIB)),
-        Row("solve", title, "seconds", warm(LONGREIN, ours), rivals, 2.5, limit=limit),
+        Row("solve", title, "seconds", warm(LONGREIN, SOLVING), rivals, 2.5, limit=limit),
         Row("solve-cold", "The same with a cold compile cache", "seconds", cold, rivals, 1.7),
     ]
 
@@ -119,11 +120,11 @@ def reporting() -> list[Row]:
     plain = [Job(LONGREIN._replace(name="without"), "train", CARTPOLE_32)]
     recording = Job(LONGREIN, "solve", recorded._replace(steps=200_000))
     reading, million = Job(LONGREIN, "read", recorded, recording), Fixed("the target", 1_000_000)
-    solving, heavy = Work(envs=16, score=SOLVED), Work("Heavy", episodes=32, workers=1)
+    heavy = Work("Heavy", episodes=32, workers=1)
 
     def evaluating(contender: Contender, work: Work) -> Job:
         trainer = SB3 if contender == SB3 else LONGREIN
-        return Job(contender, "evaluate", work, Job(trainer, "solve", solving))
+        return Job(contender, "evaluate", work, Job(trainer, "solve", SOLVING))
 
     ours, theirs = (evaluating(contender, Work(envs=8)) for contender in (LONGREIN, SB3))
     one = evaluating(LONGREIN._replace(name="1 worker"), heavy)
@@ -145,9 +146,9 @@ CNN = Work("Image", envs=16, batch=256, minibatch=128, epochs=2, lr=3e-4)
 def algorithms() -> list[Row]:
     return [
         training("dqn", "DQN, 256×256", DQN, [SB3], 3),
-        training("dqn-sbx", "The same", DQN, [SBX], 1.5),
+        training("dqn-sbx", "DQN, against SBX", DQN, [SBX], 1.5),
         training("sac", "SAC on Pendulum, 256×256", SAC, [SB3], 3),
-        training("sac-sbx", "The same", SAC, [SBX], 1.5),
+        training("sac-sbx", "SAC, against SBX", SAC, [SBX], 1.5),
         training("cnn", "PPO with a CNN on 84×84 images", CNN, [SB3], 1),
     ]
 

@@ -32,7 +32,7 @@ class Guards(ParallelEnv):
         over = self.steps == SHIFT_STEPS
         alarms, ended = self._ring(), dict.fromkeys(actions, over)
         self.agents = [] if over else self.agents
-        return alarms, rewards, ended, dict.fromkeys(actions, False), {a: {} for a in actions}
+        return alarms, rewards, dict.fromkeys(actions, False), ended, {a: {} for a in actions}
 
     def _ring(self):
         counts = {agent: self.rng.integers(1, MOST_ALARMS + 1) for agent in self.agents}

@@ -18,7 +18,7 @@ from typing import Any
 import cloudpickle
 import filelock
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorUnavailableError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from longrein.errors import SettingsError
@@ -223,6 +223,8 @@ def _scratch() -> tuple[Path, filelock.BaseFileLock]:
 
 
 def _died(error: Exception) -> WorkerDied:
+    if isinstance(error, ActorUnavailableError):
+        return WorkerDied("a worker on the cluster was lost (its connection broke)")
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return WorkerDied(f"a worker on the cluster was lost ({lines[-1].strip()[:300]})")
 
