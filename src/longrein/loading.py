@@ -16,6 +16,9 @@ from typing import Any
 
 from longrein.errors import SettingsError
 
+COPIES: dict[str, Path] = {}
+"""On a cluster's node, where its copies of the driver's files lie. Empty anywhere else."""
+
 _loading = ContextVar("loading", default=False)
 
 
@@ -36,11 +39,16 @@ def load_object(reference: Any) -> Any:
     source, _, name = reference.rpartition(":")
     if not source or not name:
         raise SettingsError(f"{reference!r} should look like file.py:Name or module:Name")
-    module = _load_file(Path(source)) if source.endswith(".py") else _import(source)
+    module = _load_file(copy_of(source)) if source.endswith(".py") else _import(source)
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         raise SettingsError(f"{source} has nothing named {name!r}") from None
+
+
+def copy_of(path: str, kind: str = "") -> Path:
+    """Where to read what a setting names. One run may give a "checkpoint:" and a "recording:"."""
+    return COPIES.get(kind + path, Path(path))
 
 
 def anchored(reference: Any, folder: Path) -> Any:

@@ -111,7 +111,9 @@ class _Process:
 
 def portable(error: BaseException) -> BaseException:
     """The error in a form that reaches another process, with its traceback if it is the user's."""
-    if not isinstance(error, LongreinError):
+    if not isinstance(error, LongreinError) and not any(
+        note.startswith("In a worker:") for note in getattr(error, "__notes__", ())
+    ):
         error.add_note("In a worker:\n" + "".join(traceback.format_exception(error)).rstrip())
     try:
         pickle.loads(cloudpickle.dumps(error))
@@ -138,12 +140,12 @@ def serve() -> None:
     try:
         while True:
             message = pipe.recv_bytes()
-            pipe.send_bytes(failure or _answer(target, message))
+            pipe.send_bytes(failure or answer_to(target, message))
     except (EOFError, OSError):
         os._exit(0)
 
 
-def _answer(target: Any, message: bytes) -> bytes:
+def answer_to(target: Any, message: bytes) -> bytes:
     try:
         method, arguments = pickle.loads(message)
         return bytes(cloudpickle.dumps((False, getattr(target, method)(*arguments))))

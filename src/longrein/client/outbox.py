@@ -10,7 +10,7 @@ from longrein.protocol import messages as wire
 
 _MOST_BYTES = 2**18
 _CALL_BYTES = 64
-LOST = "the server lost it by restarting, or by giving this simulator up; start a new episode"
+LOST = "the server lost it by restarting, losing a node or giving up on it; start a new episode"
 
 
 class Outbox:

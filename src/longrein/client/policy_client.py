@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import os
 import threading
@@ -17,6 +18,7 @@ from longrein.acting.values import MetricNames, as_flag, as_medium, as_name
 from longrein.client.calls import logged, seen, sent_state
 from longrein.client.declaring import hello_for
 from longrein.client.local import Player, UpdateInterval
+from longrein.client.nodes import reach
 from longrein.client.outbox import LOST, Outbox
 from longrein.client.session import Session
 from longrein.errors import CallRefused, EpisodeLost, LongreinError, SettingsError, TrainingFinished
@@ -37,6 +39,8 @@ class _Episode:
     assignment: wire.Assignment
     player: Player | None
     """Set for local inference."""
+    outbox: Outbox
+    """The first server's or, on a cluster, that of the node which holds it."""
 
 
 class PolicyClient:
@@ -81,6 +85,7 @@ class PolicyClient:
             min(timeout, 20.0) if connect_timeout is None else connect_timeout,
         )
         self._outbox = Outbox(self._session, self._lose_episodes)
+        self._nodes: dict[tuple[str, str | None], Outbox] = {}  # By address and session.
         self._local, self._update_interval = inference_mode == "local", update_interval
         self._metric_names = MetricNames(self._session.limits)
         self._lock = threading.RLock()
@@ -112,9 +117,10 @@ class PolicyClient:
             training = as_flag(training_enabled, "training_enabled")
             result = self._outbox.ask(wire.StartEpisode(given, training))
             assert result and result.episode and result.assignment
+            outbox = self._outbox_at(result.address) if result.address else self._outbox
             cast, player = Cast(session.roster, session.limits), self._player_for(result)
             self._episodes[result.episode] = _Episode(
-                result.episode, cast, result.assignment, player
+                result.episode, cast, result.assignment, player, outbox
             )
             return result.episode if episode_id is None else episode_id
 
@@ -137,7 +143,7 @@ class PolicyClient:
                 episode.player.choose(steps)
                 self._note_local(episode, steps)
             else:
-                result = self._outbox.ask(wire.GetAction(episode.id, *seen(cast, steps)))
+                result = episode.outbox.ask(wire.GetAction(episode.id, *seen(cast, steps)))
                 assert result
                 for step in steps:
                     step.action = result.action if cast.sole else result.action[step.agent]
@@ -165,7 +171,7 @@ class PolicyClient:
                 episode.player.remember(steps)
                 self._note_local(episode, steps)
             else:
-                self._outbox.ask(logged(episode.id, episode.cast, steps))
+                episode.outbox.ask(logged(episode.id, episode.cast, steps))
                 episode.cast.note_steps(steps)
 
     def log_returns(
@@ -192,7 +198,7 @@ class PolicyClient:
                 cast.note_mention(agent)
             for agent in done or ():
                 cast.note_end(agent)
-            self._outbox.add(call, size + _ENTRY_BYTES * len(rewards))
+            episode.outbox.add(call, size + _ENTRY_BYTES * len(rewards))
 
     def log_metric(
         self,
@@ -210,7 +216,7 @@ class PolicyClient:
             size = len(name) + (_NUMBER_BYTES * len(value) if reduce == "hist" else 0)
             if agent is not None:
                 episode.cast.note_mention(agent)
-            self._outbox.add(wire.LogMetric(episode.id, name, value, agent, reduce), size)
+            episode.outbox.add(wire.LogMetric(episode.id, name, value, agent, reduce), size)
 
     def log_media(self, episode_id: EpisodeId, name: str, array: Any, agent: Any = None) -> None:
         """Keep an image (H×W or H×W×C), a short video (T×H×W×C) or any other array."""
@@ -219,7 +225,7 @@ class PolicyClient:
             name = as_name(name, "a medium's name", limits)
             agent = None if agent is None else episode.cast.agent(agent)
             packed = pack_array(as_medium(name, array, limits))
-            self._outbox.ask(wire.LogMedia(episode.id, name, packed, agent))
+            episode.outbox.ask(wire.LogMedia(episode.id, name, packed, agent))
 
     def end_agent(
         self,
@@ -242,7 +248,7 @@ class PolicyClient:
                 call.observation, call.action_mask = last.obs, last.mask
                 call.state = sent_state(cast, [last])
             cast.note_end(agent)
-            self._outbox.add(call, len(last.obs) if last else 0)
+            episode.outbox.add(call, len(last.obs) if last else 0)
 
     def end_episode(
         self,
@@ -269,9 +275,9 @@ class PolicyClient:
                 call.observation, call.action_mask, _, call.state = seen(cast, last)
             call.time = None if time is None else cast.time(time)
             try:
-                self._outbox.tell(call)
+                episode.outbox.tell(call)
             finally:
-                if self._outbox.ran(call):
+                if episode.outbox.ran(call):
                     self._retire(episode.id, lost=False)
 
     def assignment(self, episode_id: EpisodeId) -> wire.Assignment:
@@ -294,7 +300,8 @@ class PolicyClient:
     def flush(self) -> None:
         """Send the rewards and metrics that are waiting for the next request."""
         with self._lock, _until_finished:
-            self._outbox.tell()
+            for outbox in [*self._nodes.values(), self._outbox]:
+                outbox.tell()
 
     def close(self) -> None:
         """Send what is waiting, and leave. Episodes that are still open are abandoned."""
@@ -302,10 +309,11 @@ class PolicyClient:
             if not self._closed:
                 self._closed = True
                 try:
-                    if not self._session.in_doubt:
+                    if not any(o.session.in_doubt for o in [*self._nodes.values(), self._outbox]):
                         self.flush()
                 finally:
-                    self._session.close()
+                    for outbox in [*self._nodes.values(), self._outbox]:
+                        outbox.session.close()
 
     def _episode(self, episode_id: EpisodeId) -> _Episode:
         if self._closed or self._outbox.finished:
@@ -340,9 +348,23 @@ class PolicyClient:
         if len(self._past) > _REMEMBERED_ENDINGS and not lost:
             del self._past[next(iter(self._past))]
 
-    def _lose_episodes(self) -> None:
-        for episode_id in list(self._episodes):
-            self._retire(episode_id, lost=True)
+    def _outbox_at(self, address: str) -> Outbox:
+        key = (address, self._session.id)
+        if key not in self._nodes:
+            node = reach(self._session, address)
+            lose = functools.partial(self._lose_episodes, key)
+            self._nodes[key] = Outbox(node, lose) if node else self._outbox
+        return self._nodes[key]
+
+    def _lose_episodes(self, node: tuple[str, str | None] | None = None) -> None:
+        """Those of one node, or all."""
+        lost = [self._nodes.pop(key) for key in ([node] if node else list(self._nodes))]
+        for outbox in lost:
+            if outbox is not self._outbox:
+                outbox.session.close()
+        for episode in list(self._episodes.values()):
+            if node is None or episode.outbox in lost:
+                self._retire(episode.id, lost=True)
         self._players.clear()
 
     def _player_for(self, started: wire.Result) -> Player | None:
@@ -362,11 +384,11 @@ class PolicyClient:
             if player.wants_weights(self._update_interval):
                 self._fetch(episode, player)
             else:
-                self._outbox.tell()
+                episode.outbox.tell()
             player.sent(self._update_interval)
 
     def _fetch(self, episode: _Episode, player: Player) -> None:
-        result = self._outbox.ask(wire.GetPolicy(episode.id, player.versions()))
+        result = episode.outbox.ask(wire.GetPolicy(episode.id, player.versions()))
         assert result
         player.take(result.policies or {})
 
@@ -378,7 +400,7 @@ class PolicyClient:
             ]
         call.memories = [step.next_memory for step in steps]
         episode.cast.note_steps(steps)
-        self._outbox.add(call, sum(len(step.obs) + _ENTRY_BYTES for step in steps))
+        episode.outbox.add(call, sum(len(step.obs) + _ENTRY_BYTES for step in steps))
 
 
 def _unknown(episode_id: EpisodeId) -> CallRefused:

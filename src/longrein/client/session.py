@@ -25,6 +25,8 @@ class SessionLost(Exception):
 
 
 class Session:
+    id: str | None = None
+
     def __init__(
         self,
         address: str,
@@ -37,7 +39,6 @@ class Session:
         self.address, self._uri = address, parse_address(address)
         self._hello, self._token, self._ca_file, self._timeout = hello, token, ca_file, timeout
         self._socket: WebSocket | None = None
-        self._id: str | None = None
         self._seq = 0
         self._unanswered: bytes | None = None
         self._failure: Exception | None = None
@@ -48,7 +49,7 @@ class Session:
 
     def request(self, calls: list[wire.Call], cautious: bool) -> wire.Reply:
         """Send the calls. If this raises with `in_doubt` set, `recover` finds out how they went."""
-        request = wire.Request(self._id or "", self._seq + 1, calls, cautious)
+        request = wire.Request(self.id or "", self._seq + 1, calls, cautious)
         data = to_msgpack(request)
         if len(data) > self.limits.message_bytes:
             self.limits.enforce("message_bytes", len(data), "the size of the message")
@@ -71,18 +72,18 @@ class Session:
         """Reconnect, and repeat the request that got no reply."""
         for _ in self._attempts(self._timeout):
             with self._retrying():
-                known, socket = self._id, self._connect()
-                if self._id != known:
+                known, socket = self.id, self._connect()
+                if self.id != known:
                     self._unanswered = None
                     raise SessionLost
                 return self._accept(socket.exchange(self._unanswered or b""))
         raise AssertionError("the attempts end by raising")
 
     def close(self) -> None:
-        if self._socket and self._id:
+        if self._socket and self.id:
             with contextlib.suppress(OSError):
                 self._socket.socket.settimeout(_LEAST_SILENCE)
-                self._socket.exchange(to_msgpack(wire.Bye(self._id)))
+                self._socket.exchange(to_msgpack(wire.Bye(self.id)))
             self._socket.close()
         self._socket = None
 
@@ -99,21 +100,24 @@ class Session:
 
     def _connect(self) -> WebSocket:
         self._drop()
-        silence = max(self._timeout, _LEAST_SILENCE)
-        self._socket = socket = WebSocket(self._uri, self._token, self._ca_file, silence)
-        hello = msgspec.structs.replace(self._hello, session=self._id)
+        self._socket = socket = self._open(max(self._timeout, _LEAST_SILENCE))
+        hello = msgspec.structs.replace(self._hello, session=self.id)
         answer = read_server_message(socket.exchange(to_msgpack(hello)))
         if not isinstance(answer, wire.Welcome):
             assert isinstance(answer, wire.Failure)
             if answer.code == "finished":
                 raise TrainingFinished(answer.message)
             raise SettingsError(f"the server at {self.address} refused: {answer.message}")
-        if answer.session != self._id:
+        self.nodes = answer.nodes
+        if answer.session != self.id:
             layout = {"multi_agent": answer.multi_agent, "policies": answer.policies}
             self.roster = Roster(msgspec.convert(layout, Layout))
             self.limits = msgspec.convert(answer.limits, Limits)
-            self._id = answer.session
+            self.id = answer.session
         return socket
+
+    def _open(self, silence: float) -> WebSocket:
+        return WebSocket(self._uri, self._token, self._ca_file, silence)
 
     def _drop(self) -> None:
         if self._socket:

@@ -42,7 +42,12 @@ class WebSocket:
     """Raises OSError when the connection is lost, or silent for `timeout` seconds."""
 
     def __init__(
-        self, uri: WebSocketURI, token: str | None, ca_file: str | None, timeout: float
+        self,
+        uri: WebSocketURI,
+        token: str | None,
+        ca_file: str | None,
+        timeout: float,
+        certified: str | None = None,
     ) -> None:
         self._protocol = ClientProtocol(uri, max_size=None)
         self._messages: deque[bytes] = deque()
@@ -52,7 +57,7 @@ class WebSocket:
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             keep_alive(self.socket)
             if uri.secure:
-                self._secure(uri.host, ca_file)
+                self._secure(certified or uri.host, ca_file)
             self._shake_hands(token)
         except BaseException:
             self.socket.close()

@@ -184,6 +184,8 @@ class Welcome(_Message, tag="welcome"):
     multi_agent: bool
     policies: dict[str, Any]
     limits: dict[str, int]
+    nodes: list[str] = []
+    """On a cluster, the addresses of the nodes that are alive."""
 
 
 class Assignment(msgspec.Struct, frozen=True):

@@ -26,7 +26,7 @@ class Access:
         self.token = settings.token or _token_from_environment()
         self.socket = _listen(settings.host, settings.port)
         bound, self.port = self.socket.getsockname()[:2]
-        if self.token is None and not _is_loopback(bound):
+        if self.token is None and not is_loopback(bound):
             self.token = secrets.token_urlsafe(32)
         self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
         everywhere = ipaddress.ip_address(bound).is_unspecified
@@ -42,7 +42,7 @@ class Access:
             return "pages on other origins are refused unless server.allowed_origins lists them"
         if self.token is None:
             # A page can point its own name at 127.0.0.1, but it cannot change the Host it sends.
-            return None if _is_loopback(_hostname(host)) else "the Host must be a loopback address"
+            return None if is_loopback(_hostname(host)) else "the Host must be a loopback address"
         if token is None:
             return "this server needs its token: pass token= or set LONGREIN_TOKEN"
         same = secrets.compare_digest(token.encode(errors="surrogatepass"), self.token.encode())
@@ -95,7 +95,7 @@ def _hostname(host_header: str) -> str:
         return ""
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

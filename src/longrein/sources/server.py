@@ -62,7 +62,7 @@ class Server:
 
     def start(self) -> None:
         self._thread.start()
-        self._await(self._start())
+        self.submit(self._start()).result()
 
     def collect(self) -> bool:
         """There is nothing to do, since simulators set their own pace."""
@@ -92,14 +92,15 @@ class Server:
     def close(self) -> None:
         """Tell every simulator that the run is over, and free the port."""
         if self._thread.is_alive():
-            self._await(self._stop())
+            self.submit(self._stop()).result()
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
         self._loop.close()
         self.access.socket.close()
 
-    def _await(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """From any thread: run it on the serving loop."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     async def _start(self) -> None:
         self._runner = web.AppRunner(self.app, access_log=None, shutdown_timeout=1)

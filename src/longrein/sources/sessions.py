@@ -47,6 +47,8 @@ class Session:
         """Whether it last spoke plain HTTP, and so has no connection to watch."""
         self.heard = now
         self.told_finished = False
+        self.seated_elsewhere = False
+        """On a cluster, whether the first server knows it to have an open episode."""
         self.steps = self.episodes = self.requests = 0
         self.busy_seconds = 0.0
         self.refusals: deque[str] = deque(maxlen=5)
@@ -69,7 +71,7 @@ class Session:
 class Sessions:
     def __init__(self, settings: ServerSettings, clock: Callable[[], float] = time.monotonic):
         self.by_id: dict[str, Session] = {}
-        self.clock, self._settings = clock, settings
+        self.clock, self.settings = clock, settings
         self.open_episodes = 0
         self.ever_connected = False
 
@@ -97,7 +99,7 @@ class Sessions:
 
     def close_expired(self) -> None:
         """A connected simulator may be silent for ever. One that is gone gets a while to return."""
-        now, settings = self.clock(), self._settings
+        now, settings = self.clock(), self.settings
         for session in self.listed():
             grace = settings.lease_seconds if session.leased else settings.abandon_after_seconds
             if not (session.sockets or session.busy) and now - session.heard >= grace:

@@ -14,6 +14,7 @@ from longrein.policy.settings import ModelSettings
 from longrein.sources.offline import OfflineSettings
 from longrein.sources.settings import EnvSettings, ServerSettings, SimulatorSettings
 from longrein.spaces import Space
+from longrein.training.cluster.settings import ClusterSettings
 from longrein.training.evaluation.settings import EvaluationSettings
 from longrein.training.population.settings import PopulationSettings
 
@@ -122,6 +123,7 @@ class Config(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     metrics: MetricsSettings = field(default_factory=MetricsSettings)
     evaluation: EvaluationSettings | None = None
     population: PopulationSettings = field(default_factory=PopulationSettings)
+    cluster: ClusterSettings | None = None
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     limits: Limits = field(default_factory=Limits)
     stop: StopSettings = field(default_factory=StopSettings)

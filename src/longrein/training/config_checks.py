@@ -9,7 +9,7 @@ from longrein.training.algorithm_checks import check_algorithms
 from longrein.training.config import Config
 from longrein.training.config_reading import algorithm_for, model_for, with_values
 
-_SHARED_TABLES = ("server", "simulator", "evaluation", "population", "limits", "spaces")
+_SHARED_TABLES = ("server", "simulator", "evaluation", "population", "limits", "spaces", "cluster")
 
 
 def check_config(config: Config) -> None:

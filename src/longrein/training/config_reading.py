@@ -25,7 +25,7 @@ from longrein.training.config import Config
 from longrein.training.population.scheduler import Range
 
 Table = dict[str, Any]
-_CODE_KEYS = {"callbacks", "id", "module", "function", "script", "setup", "reset", "collect"}
+CODE_KEYS = {"callbacks", "id", "module", "function", "script", "setup", "reset", "collect"}
 _PATH_KEYS = {"init_from", "path", "prefill", "cwd", "certificate", "private_key"}
 _WHOLE_KEYS = ("population.search.", "parameters.")  # What follows these is one key, dots and all.
 _WORDS = {"": None, "none": None, "null": None, "true": True, "false": False}
@@ -123,7 +123,7 @@ def parse_override(text: str) -> tuple[str, Any]:
 
 def _stored(value: Any, code: bool = False) -> Any:
     if isinstance(value, dict):
-        return {str(k): _stored(v, k in _CODE_KEYS) for k, v in value.items() if v is not None}
+        return {str(k): _stored(v, k in CODE_KEYS) for k, v in value.items() if v is not None}
     if isinstance(value, list | np.ndarray):
         return [
             _stored(item, code) for item in (value if isinstance(value, list) else value.tolist())
@@ -245,11 +245,13 @@ def _struct_for(table: Table, kind: types.Type, where: str) -> types.StructType 
 def _anchor(key: Any, value: Any, folder: Path) -> Any:
     if key == "callbacks" and not isinstance(value, list):
         value = [value]
-    if key in _CODE_KEYS:
+    if key in CODE_KEYS:
         many = isinstance(value, list)
         return [anchored(item, folder) for item in value] if many else anchored(value, folder)
     if key in _PATH_KEYS and isinstance(value, str):
         return os.path.abspath(folder / os.path.expanduser(value))
+    if key == "files" and isinstance(value, list):
+        return [_anchor("path", item, folder) for item in value]
     if key == "simulator" and isinstance(value, dict):
         value.setdefault("cwd", ".")
     return value

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
 from longrein.training.activity import Activity
 from longrein.training.config import Config
@@ -28,16 +30,23 @@ Waiting for a simulator at {address}. A minimal one:
 
 class Front:
     def __init__(
-        self, config: Config, folder: RunFolder, values: TrialValues, activity: Activity
+        self,
+        config: Config,
+        folder: RunFolder,
+        values: TrialValues,
+        activity: Activity,
+        make_host: Callable[..., Any] = ServerHost,
     ) -> None:
         self._config, self._folder = config, folder
         self.access = access = open_port(config, folder.path)
-        self.host = host = ServerHost(config, folder.path, values, access)
         with ExitStack() as undo:
+            undo.callback(access.socket.close)
+            host: ServerHost = make_host(config, folder.path, values, access)
+            self.host = host
             undo.callback(host.close)
             if access.token:
                 write_file(folder.path / "token.txt", access.token + "\n", private=True)
-            listed, simulators = host.service.sessions.listed, host.evaluations.simulators
+            listed, simulators = host.service.sessions.listed, host.simulators
             self._crew = Crew(config, access, folder.path, self._episodes, listed, activity.warn)
             undo.callback(self._crew.close, patient=False)
             if simulators:
@@ -77,6 +86,6 @@ class Front:
         self._crew.close()
 
     def _episodes(self) -> int:
-        simulators = self.host.evaluations.simulators
+        simulators = self.host.simulators
         evaluated = simulators.episodes if simulators else 0
         return evaluated + sum(status.episodes for status in self.host.statuses())

@@ -26,8 +26,8 @@ from longrein.training.heap import without_collecting
 from longrein.training.results import Result
 from longrein.training.run_folder import trial_path
 from longrein.training.score import Standing
-from longrein.training.trial import Source, Surroundings, Trial
-from longrein.workers import Processes, portable
+from longrein.training.trial import Site, Source, Surroundings, Trial
+from longrein.workers import portable
 
 TrialValues = dict[int, dict[str, Any]]
 _IDLE_SECONDS = 0.1
@@ -54,6 +54,7 @@ class Report:
 class Host:
     remote = False
     """Whether the source runs by itself, on another thread."""
+    site = Site()
 
     def __init__(self, config: Config, run: Path, values: TrialValues) -> None:
         self.config, self.run, self._values = config, run, values
@@ -67,7 +68,9 @@ class Host:
         self._rows: list[Result] = []
         self._standings: dict[int, Standing] = {}
         self._warnings: list[str] = []
-        self.evaluations = Evaluations(config, len(values), lambda t: self._warnings.append(t))
+        self.evaluations = Evaluations(
+            config, len(values), self.site.executor, lambda t: self._warnings.append(t)
+        )
 
     def statuses(self) -> list[TrialStatus]:
         if not self.trials:
@@ -142,6 +145,7 @@ class Host:
             wake_source,
             warn,
             self.evaluations,
+            self.site,
         )
         with ExitStack() as undo, without_collecting():
             trials = {}
@@ -208,7 +212,7 @@ class EnvHost(Host):
             for index, own in values.items():
                 env = with_values(config, own).env
                 assert env
-                self._sources[index] = Environments(env, Processes())
+                self._sources[index] = Environments(env, self.site.executor)
             layout = layouts.from_env(config, *self._sources[min(values)].envs.describe())
             self.trials = self._make_trials(layout, self._sources.__getitem__, lambda: None)
             for index, trial in self.trials.items():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -68,8 +68,14 @@ class WorkerHosts:
     """Hosts in workers. One that dies starts again, and its trials go on from their checkpoints."""
 
     def __init__(
-        self, config: Config, run: Path, shares: Sequence[TrialValues], executor: Executor
+        self,
+        config: Config,
+        run: Path,
+        shares: Sequence[TrialValues],
+        executor: Executor,
+        host: Callable[..., Host] = WorkerHost,
     ):
+        self._host = host
         self._config, self._run, self._executor = config, run, executor
         self._links = [_Link(values) for values in shares]
         self._link_of = {index: link for link in self._links for index in link.values}
@@ -135,7 +141,7 @@ class WorkerHosts:
                         link.worker.receive()
 
     def _spawn(self, link: _Link) -> None:
-        link.worker = self._executor.spawn(WorkerHost, self._config, self._run, link.values)
+        link.worker = self._executor.spawn(self._host, self._config, self._run, link.values)
 
     def _call(self, link: _Link, method: str, *arguments: Any) -> Any:
         self._finish_step(link)

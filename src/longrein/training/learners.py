@@ -13,6 +13,7 @@ from longrein.acting.roster import Role, Roster
 from longrein.algorithms import make_algorithm
 from longrein.algorithms.interface import Algorithm, Arrays
 from longrein.errors import SettingsError, StorageError
+from longrein.loading import copy_of
 from longrein.training import checkpoints
 from longrein.training.checkpoints import Checkpoint, SavedPolicy
 from longrein.training.config import Config
@@ -96,7 +97,7 @@ def _starting_point(config: Config, role: Role) -> SavedPolicy | None:
     if run is None:
         return None
     try:
-        other = checkpoints.load(find_checkpoint(run))
+        other = checkpoints.load(find_checkpoint(copy_of(run, "checkpoint:")))
         same_name = role.name if role.name in other.policies else None
         name = pick_policy(other.policies, settings.init_from_policy or same_name)
         require_same_spaces(role.spaces, other.layout.policies[name], "other run")

@@ -11,6 +11,7 @@ import numpy as np
 from longrein.acting.roster import Layout, Role
 from longrein.algorithms.imitation import Imitation
 from longrein.errors import SettingsError, StorageError
+from longrein.loading import copy_of
 from longrein.reporting.blocks import RecordingFile, recording_files
 from longrein.sources.offline import Offline, OfflineSettings
 from longrein.training import layouts
@@ -35,7 +36,7 @@ class OfflineHost(Host):
         self._settings: OfflineSettings = config.offline
         self._pass_steps: dict[int, int] = {}
         try:
-            self._files = recording_files(Path(self._settings.path))
+            self._files = recording_files(copy_of(self._settings.path, "recording:"))
             self._layout = _layout_of(self._files, config)
             sources = {index: Offline() for index in values}
             self.trials = self._make_trials(self._layout, sources.__getitem__, lambda: None)

@@ -19,6 +19,7 @@ from longrein.acting.step import Step
 from longrein.algorithms.interface import Arrays
 from longrein.algorithms.replay_settings import ReplaySettings
 from longrein.errors import SettingsError, StorageError
+from longrein.loading import copy_of
 from longrein.reporting import files
 from longrein.training import checkpoints
 from longrein.training.frozen import pick_policy
@@ -91,7 +92,7 @@ def _prefill(algorithm: OffPolicy[Any], role: Role, path: str) -> None:
     from longrein.reporting.reading import read_steps
 
     try:
-        layout, episodes = read_steps(path, infos=False)
+        layout, episodes = read_steps(copy_of(path, "recording:"), infos=False)
         policy = pick_policy(layout.policies, role.name if role.name in layout.policies else None)
         require_same_spaces(role.spaces, layout.policies[policy], "recording")
     except (SettingsError, StorageError) as error:

@@ -43,12 +43,11 @@ class ServerHost(Host):
         self.roster: Roster | None = None
         self._settling = threading.Lock()
         self.evaluations.serve_from(self)
+        self.simulators = self.evaluations.simulators
 
     def start(self) -> None:
         """Make the trials if the spaces are known already, and begin to answer."""
-        latest = checkpoints.path_in(trial_path(self.run, 0))
-        saved = checkpoints.load(latest).layout if latest.exists() else None
-        if layout := saved or layouts.from_settings(self.config):
+        if layout := known_layout(self.config, self.run):
             self._settle(layout)
         self.server.start()
 
@@ -75,7 +74,7 @@ class ServerHost(Host):
             if seat := guest.deal(episode_id):
                 return seat
         running = [trial for trial in self.trials.values() if trial.collector.room]
-        trial = min(running or self.trials.values(), key=_load)
+        trial = min(running or self.trials.values(), key=load_of)
         collector = trial.collector if running else trial.collector.spectator()
         episode = collector.ledger.start(episode_id, training)
         seed = episode_seed(trial.config.seed, trial.index, episode.serial)
@@ -106,7 +105,13 @@ class ServerHost(Host):
         self.trials, self.roster = trials, Roster(layout)
 
 
-def _load(trial: Trial) -> tuple[bool, float]:
+def known_layout(config: Config, run: Path) -> Layout | None:
+    """None if the first simulator must declare the spaces."""
+    latest = checkpoints.path_in(trial_path(run, 0))
+    return checkpoints.load(latest).layout if latest.exists() else layouts.from_settings(config)
+
+
+def load_of(trial: Trial) -> tuple[bool, float]:
     """Its steps so far and, roughly, those that its open episodes have yet to take."""
     ledger = trial.collector.ledger
     usual_length = (ledger.timesteps + 1) / (ledger.completed + len(ledger.open) + 1)

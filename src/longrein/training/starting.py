@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 def start_hosts(
     config: Config, folder: RunFolder, values: TrialValues, activity: Activity
 ) -> tuple[Hosts, Front | None]:
+    if config.cluster:
+        from longrein.training.cluster.starting import start_on_cluster
+
+        return start_on_cluster(config, folder, values, activity)
     if config.offline:
         from longrein.training.offline_host import OfflineHost
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from longrein import workers
 from longrein.acting.roster import Roster
 from longrein.algorithms.interface import Arrays
 from longrein.errors import LongreinError
@@ -47,6 +48,16 @@ class Source(Protocol):
         """Call something that touches the collector, on the thread that drives it."""
 
 
+@dataclass(frozen=True)
+class Site:
+    """What differs between the driver's machine and a cluster's node."""
+
+    executor: workers.Executor = workers.Processes()
+    open_log: Callable[[Path, dict[str, Any]], Any] = TrialLog
+    distant: bool = False
+    """Whether the log is on another machine, which the serving loop must not wait for."""
+
+
 @dataclass
 class Surroundings:
     """What the trials of one process share."""
@@ -61,6 +72,7 @@ class Surroundings:
     wake_source: Callable[[], None]
     warn: Callable[[str], None]
     evaluations: Evaluations
+    site: Site
 
 
 class Trial:
@@ -82,7 +94,7 @@ class Trial:
         for algorithm in self.learners.algorithms.values():
             around.learner.submit(algorithm.warm_up)
 
-        self.log = TrialLog(folder, self._params())
+        self.log: TrialLog = around.site.open_log(folder, self._params())
         self.log.set_layout(around.roster.layout)
         self.view = TrialView(index, folder, config, self.learners.snapshot, self.log.iteration)
         self.score = Score(config.population.ranked_by) if config.population.size > 1 else None
@@ -190,7 +202,8 @@ class Trial:
         intakes = {name: settings.intake() for name, settings in self.learners.settings.items()}
         books = {name: Book(i.steps_per_update, i.takes_logged) for name, i in intakes.items()}
         watching = self.hooks.watch_episodes
-        self._desk = Desk(watching and around.remote, self.fail, around.wake_source)
+        threaded = around.remote and (watching or around.site.distant)
+        self._desk = Desk(threaded, self.fail, around.wake_source)
         watcher = Watcher(self.hooks, self.view) if watching else None
         reporter = Reporter(log, self._desk, watcher, self._episode_logged, self.fail)
         if self.index == 0 and not config.offline:  # One trial speaks for all.

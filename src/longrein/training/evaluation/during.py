@@ -14,7 +14,7 @@ from longrein.training.evaluation.evaluator import Evaluator, env_for, plays_on_
 from longrein.training.evaluation.plan import Stopped, Venue
 from longrein.training.evaluation.pool import EnvVenue, Pool
 from longrein.training.evaluation.simulators import Guest, NobodyPlays, Simulators
-from longrein.workers import Processes
+from longrein.workers import Executor
 
 if TYPE_CHECKING:
     from longrein.training.server_host import ServerHost
@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 class Evaluations:
     """Those of one host's trials, which take turns. Without `[evaluation]` it does nothing."""
 
-    def __init__(self, config: Config, trials: int, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, config: Config, trials: int, executor: Executor, warn: Callable[[str], None]
+    ) -> None:
         self._config, self._warn = config, warn
         self.stopping = False
         """May be set from any thread. It ends the evaluation under way, and there are no more."""
@@ -35,7 +37,7 @@ class Evaluations:
         self._given_up_at: int | None = None
         workers = config.evaluation.workers if config.evaluation else 0
         share = -(-workers * trials // config.population.size)
-        self._pool = Pool(share, Processes(), lambda: self.stopping, warn)
+        self._pool = Pool(share, executor, lambda: self.stopping, warn)
 
     def serve_from(self, host: ServerHost) -> None:
         if self._config.evaluation and plays_on_simulators(self._config):
