@@ -22,7 +22,10 @@ def as_number(value: Any, name: str) -> float:
         if isinstance(value, np.ndarray | np.generic) and value.size == 1:
             value = value.item()
         if not isinstance(value, numbers.Real):
-            raise refusal(name, "a number", shown(value))
+            try:
+                value = value.__float__()  # A tensor's or a Decimal's. Unlike float(), never text.
+            except (AttributeError, TypeError, ValueError, RuntimeError):
+                raise refusal(name, "a number", shown(value)) from None
     if not -LARGEST <= value <= LARGEST:
         raise refusal(name, "a finite number", "NaN" if value != value else shown(value))
     return float(value)

@@ -150,6 +150,7 @@ class OpenEpisode:
 
     def cut_short(self, status: Status) -> None:
         """Close an episode that its simulator did not end, leaving the cast as it was."""
+        self._watched = False  # Its last steps never got their rewards and successors.
         self._finish(status, {}, True, None)
 
     def record(self) -> EpisodeRecord:

@@ -12,6 +12,7 @@ from longrein.acting.roster import MASK_KEY, SOLE_AGENT
 from longrein.acting.step import Step
 from longrein.errors import SimulatorError
 from longrein.ledger.episode import OpenEpisode
+from longrein.spaces.codec import shown
 
 
 class Turn(msgspec.Struct, gc=False):
@@ -32,7 +33,14 @@ class Turn(msgspec.Struct, gc=False):
 def play(episode: OpenEpisode, turn: Turn) -> list[Step] | None:
     """Tell the ledger of a turn. Returns the steps that need actions, or None once it is over."""
     if turn.reward is not None:
+        if episode.cast.ended and turn.observation:  # Those who are back are paid in a new life.
+            episode.cast.ended -= turn.observation.keys()
         episode.log_returns(turn.reward, turn.info)
+    if turn.endings and turn.over and all(truncated for _, _, truncated in turn.endings):
+        # In one call, so that a critic which sees teammates bootstraps from the whole team.
+        seen = {agent: last for agent, last, _ in turn.endings if last is not None}
+        episode.end(seen, True, None, turn.time, turn.state)
+        return None
     if turn.endings:
         _end_agents(episode, turn)
     if turn.over:
@@ -95,12 +103,18 @@ class GymnasiumAdapter(_Base):
         return {SOLE_AGENT: (self.env.observation_space, self.env.action_space)}
 
     def begin(self, reset_result: Any) -> Turn:
+        if not isinstance(reset_result, tuple | list) or len(reset_result) != 2:
+            raise SimulatorError(f"reset: expected (observation, info), got {shown(reset_result)}")
         observation, info = reset_result
         time = self.time_key and self._time(info)
         return Turn(observation, info.get(MASK_KEY) if info else None, time=time)
 
     def step(self, action: Any) -> Turn:
-        observation, reward, terminated, truncated, info = self.env.step(action)
+        result = self.env.step(action)
+        if result is None or len(result) != 5 or result[1] is None:
+            expected = "(observation, reward, terminated, truncated, info)"
+            raise SimulatorError(f"step: expected {expected}, got {shown(result)}")
+        observation, reward, terminated, truncated, info = result
         return Turn(
             observation,
             info.get(MASK_KEY) if info else None,

@@ -133,10 +133,14 @@ class WorkerEnvs:
 
 
 class _RemoteEnv:
-    """Lets a callback read attributes of, and call methods on, an environment in a worker."""
+    """Lets a callback use the attributes and methods of an environment in a worker."""
 
     def __init__(self, worker: Worker, index: int, path: tuple[str, ...]) -> None:
-        self._worker, self._index, self._path = worker, index, path
+        vars(self).update(_worker=worker, _index=index, _path=path)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        path = (*self._path, "__setattr__")
+        call(self._worker, "reach", self._index, path, ((name, value), {}))
 
     def __getattr__(self, name: str) -> Any:
         path = (*self._path, name)

@@ -13,13 +13,26 @@ from typing import Any
 from longrein.errors import SettingsError
 from longrein.loading import load_object
 from longrein.sources.adapters import Adapter, AecAdapter, GymnasiumAdapter, ParallelAdapter
-from longrein.sources.settings import EnvSettings
+from longrein.sources.settings import NOT_STORED, EnvSettings
 
 _PETTINGZOO = "pettingzoo:"
 
 
 def make_env(settings: EnvSettings) -> Any:
-    return env_factory(settings.id)(**settings.kwargs)
+    return env_maker(settings)()
+
+
+def env_maker(settings: EnvSettings) -> Callable[[], Any]:
+    _require_whole(settings.kwargs, "env.kwargs")
+    return partial(env_factory(settings.id), **settings.kwargs)
+
+
+def _require_whole(value: Any, where: str) -> None:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            _require_whole(item, f"{where}.{key}")
+    elif isinstance(value, str) and value.startswith(NOT_STORED):
+        raise SettingsError(f"{where} was a Python object ({value}); give it again in overrides")
 
 
 def env_factory(env_id: Any) -> Callable[..., Any]:

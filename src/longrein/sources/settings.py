@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
+import sys
 from typing import Annotated, Any
 
 import msgspec
 
+from longrein.loading import load_object
 from longrein.protocol.messages import DEFAULT_PORT
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=100_000)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
+NOT_STORED = "<not stored: "
+"""Begins what stands for a Python object in a run's config.toml."""
 
 
 class ServerSettings(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
@@ -70,3 +75,19 @@ class EnvSettings(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     def __post_init__(self) -> None:
         if not isinstance(self.id, str) and not callable(self.id):
             raise ValueError(f"id must be text or a factory, not {type(self.id).__name__}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker does not run the user's script, so the id's registration travels with it."""
+        registry = getattr(sys.modules.get("gymnasium"), "registry", {})
+        spec = registry.get(self.id) if isinstance(self.id, str) else None
+        if spec and str(spec.entry_point).startswith("__main__:"):
+            spec = dataclasses.replace(spec, entry_point=load_object(spec.entry_point))
+        return _registered, (msgspec.structs.asdict(self), spec)
+
+
+def _registered(fields: dict[str, Any], spec: Any) -> EnvSettings:
+    if spec:
+        import gymnasium
+
+        gymnasium.registry.setdefault(spec.id, spec)
+    return EnvSettings(**fields)

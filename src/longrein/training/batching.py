@@ -232,6 +232,9 @@ class Batcher(Collector):
             )
         elif self._first_iteration + max(rounds) > self.iteration:
             self.iteration += 1
+            for policy, intake in self._intakes.items():  # So that another may become the busiest.
+                least = (max(rounds) - 1) * intake.updates_per_iteration
+                self._taken[policy] = max(self._taken[policy], least)
             if self.iteration == self._stop.iterations and not self.finished:
                 self.stop_reason = "iterations"
                 self._close_episodes()

@@ -33,7 +33,7 @@ class Callbacks:
         """Once for each request for actions, when its rewards and successors are known."""
 
     def on_episode_end(self, episode: Episode, trial: TrialView) -> None:
-        """An episode is over, and is about to be logged. `episode.status` says how it ended."""
+        """An episode has completed, and is about to be logged."""
 
     def on_train_result(self, result: dict[str, Any], trial: TrialView) -> None:
         """An iteration's result is about to be logged, with any keys that are added here."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import datetime
 import difflib
 import functools
@@ -20,6 +22,7 @@ from longrein.algorithms.settings import AlgorithmSettings
 from longrein.errors import SettingsError
 from longrein.loading import anchored, reference_to
 from longrein.policy.settings import ModelSettings
+from longrein.sources.settings import NOT_STORED
 from longrein.spaces import as_space
 from longrein.training.config import Config
 from longrein.training.population.scheduler import Range
@@ -29,7 +32,7 @@ CODE_KEYS = {"callbacks", "id", "module", "function", "script", "setup", "reset"
 _PATH_KEYS = {"init_from", "path", "prefill", "cwd", "certificate", "private_key"}
 _WHOLE_KEYS = ("population.search.", "parameters.")  # What follows these is one key, dots and all.
 _WORDS = {"": None, "none": None, "null": None, "true": True, "false": False}
-_NOT_STORED = "<not stored: "
+_LITERAL = "<python: "
 _MOST_FILE_BYTES = 2**24
 _type_info = functools.cache(types.type_info)
 
@@ -44,8 +47,7 @@ def load_config(source: Any = None, overrides: Mapping[str, Any] | None = None) 
         raise SettingsError(f"expected a Config, a dict or a path, got {type(source).__name__}")
     _tidy(table, _type_info(Config), "", folder)
     for key, value in (overrides or {}).items():
-        _put(table, key, as_table(value))
-    _require_whole(table.get("env"), "env")
+        _put(table, key, _as_given(value) if "kwargs" in key.split(".") else as_table(value))
     config: Config = _convert(table, Config, "")
     return config
 
@@ -83,7 +85,7 @@ def as_table(value: Any) -> Any:
     if type(value).__module__.startswith(("gymnasium.spaces", "gym.spaces")):
         return as_table(as_space(value))
     if isinstance(value, Mapping):
-        return {key: as_table(item) for key, item in value.items()}
+        return {k: _as_given(v) if k == "kwargs" else as_table(v) for k, v in value.items()}
     if isinstance(value, list | tuple | range):
         return [as_table(item) for item in value]
     if isinstance(value, datetime.date | datetime.time):
@@ -101,13 +103,27 @@ def as_stored(config: Config) -> Table:
     return stored
 
 
-def _require_whole(value: Any, where: str) -> None:
-    """Refuse stored settings that hold a stand-in for a Python object."""
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _require_whole(item, f"{where}.{key}")
-    elif isinstance(value, str) and value.startswith(_NOT_STORED):
-        raise SettingsError(f"{where} was a Python object ({value}); give it again in overrides")
+def _as_given(argument: Any) -> Any:
+    """An environment gets its arguments unconverted: to it, a tuple may not be a list."""
+    if type(argument) is dict:
+        return {key: _as_given(item) for key, item in argument.items()}
+    if isinstance(argument, str) and argument.startswith(_LITERAL):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError):
+            return ast.literal_eval(argument[len(_LITERAL) : -1])
+    return argument
+
+
+def _stored_argument(argument: Any) -> Any:
+    """As it is if TOML can hold it, else as a Python literal if it is one."""
+    if type(argument) is dict and all(type(key) is str for key in argument):
+        return {key: _stored_argument(item) for key, item in argument.items()}
+    if isinstance(argument, datetime.date | datetime.time):
+        return argument
+    if isinstance(argument, np.generic | os.PathLike):
+        return as_table(argument)
+    plain, literal = _stored(argument), f"{_LITERAL}{argument!r}>"
+    forms = (form for form in (plain, literal) if repr(_as_given(form)) == repr(argument))
+    return next(forms, f"{NOT_STORED}{type(argument).__name__}>")
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -123,7 +139,11 @@ def parse_override(text: str) -> tuple[str, Any]:
 
 def _stored(value: Any, code: bool = False) -> Any:
     if isinstance(value, dict):
-        return {str(k): _stored(v, k in CODE_KEYS) for k, v in value.items() if v is not None}
+        return {
+            str(k): _stored_argument(v) if k == "kwargs" else _stored(v, k in CODE_KEYS)
+            for k, v in value.items()
+            if v is not None
+        }
     if isinstance(value, list | np.ndarray):
         return [
             _stored(item, code) for item in (value if isinstance(value, list) else value.tolist())
@@ -131,7 +151,7 @@ def _stored(value: Any, code: bool = False) -> Any:
     if isinstance(value, str | int | float):
         return value
     return (
-        reference_to(value) if callable(value) or code else f"{_NOT_STORED}{type(value).__name__}>"
+        reference_to(value) if callable(value) or code else f"{NOT_STORED}{type(value).__name__}>"
     )
 
 

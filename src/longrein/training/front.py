@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from longrein.loading import load_object
 from longrein.training.activity import Activity
 from longrein.training.config import Config
 from longrein.training.crew import Crew, open_port
@@ -38,6 +39,9 @@ class Front:
         make_host: Callable[..., Any] = ServerHost,
     ) -> None:
         self._config, self._folder = config, folder
+        # The trials may not be made until a simulator declares its spaces.
+        for code in (*config.callbacks, *(policy.script for policy in config.policies.values())):
+            load_object(code)
         self.access = access = open_port(config, folder.path)
         with ExitStack() as undo:
             undo.callback(access.socket.close)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from longrein.acting.roster import Layout, Roster
-from longrein.errors import TrainingFinished
+from longrein.errors import LongreinError, TrainingFinished
 from longrein.protocol.messages import Assignment, Hello
 from longrein.sources.access import Access
 from longrein.sources.collector import Collector
@@ -17,9 +17,11 @@ from longrein.sources.service import Service
 from longrein.sources.sessions import Seat, episode_seed
 from longrein.training import checkpoints, layouts
 from longrein.training.config import Config
-from longrein.training.host import Host, TrialValues
+from longrein.training.host import Host, Report, TrialValues
 from longrein.training.run_folder import trial_path
 from longrein.training.trial import Trial
+
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Guest(Protocol):
@@ -42,6 +44,7 @@ class ServerHost(Host):
         """Replaced whole, never changed in place, since the serving loop reads it."""
         self.roster: Roster | None = None
         self._settling = threading.Lock()
+        self._failure: Exception | None = None
         self.evaluations.serve_from(self)
         self.simulators = self.evaluations.simulators
 
@@ -65,7 +68,7 @@ class ServerHost(Host):
             elif self.stopping:
                 raise TrainingFinished
             else:
-                self._settle(layouts.from_hello(self.config, hello))
+                self._settle_for(layouts.from_hello(self.config, hello))
             assert self.roster
             return self.roster
 
@@ -86,6 +89,11 @@ class ServerHost(Host):
         trials = [trial.collector for trial in self.trials.values()]
         return [*trials, *(guest.collector for guest in self.guests)]
 
+    def report(self) -> Report:
+        report = super().report()
+        report.error = report.error or self._failure
+        return report
+
     def stop(self, reason: str) -> None:
         with self._settling:
             super().stop(reason)
@@ -96,6 +104,17 @@ class ServerHost(Host):
             self.server.close()
         finally:
             super().close()
+
+    def _settle_for(self, layout: Layout) -> None:
+        """Off the main thread, where only the simulator would hear of a failure."""
+        try:
+            self._settle(layout)
+        except LongreinError as error:  # Another simulator's spaces may yet suit the settings.
+            self._warnings.append(f"a simulator was refused: {error}")
+            raise
+        except Exception as error:
+            self._failure = error
+            raise LongreinError(f"the trainer failed: {error!r}") from None
 
     def _settle(self, layout: Layout) -> None:
         trials = self._make_trials(layout, lambda index: self.server, self.server.wake)
@@ -111,8 +130,14 @@ def known_layout(config: Config, run: Path) -> Layout | None:
     return checkpoints.load(latest).layout if latest.exists() else layouts.from_settings(config)
 
 
-def load_of(trial: Trial) -> tuple[bool, float]:
-    """Its steps so far and, roughly, those that its open episodes have yet to take."""
+def load_of(trial: Trial) -> tuple[bool, float, float]:
+    """Its steps so far and, roughly, those that its open episodes have yet to take.
+
+    Ties go in an order that has no period. In strict turns, a simulator that cycles through
+    scenarios of one length, or tests every nth episode, would always give a trial the same kind.
+    """
     ledger = trial.collector.ledger
     usual_length = (ledger.timesteps + 1) / (ledger.completed + len(ledger.open) + 1)
-    return trial.collector.held, ledger.timesteps + len(ledger.open) * max(usual_length / 2, 1)
+    steps = ledger.timesteps + len(ledger.open) * max(usual_length / 2, 1)
+    turn = trial.index / trial.config.population.size + ledger.next_serial * _GOLDEN_RATIO
+    return trial.collector.held, steps, turn % 1

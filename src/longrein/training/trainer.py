@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from longrein.errors import SettingsError, TrainingFinished
-from longrein.loading import stop_if_loading
+from longrein.loading import anchored, stop_if_loading
 from longrein.reporting.console import Console
 from longrein.reporting.status import RunStatus
 from longrein.training.activity import Activity
@@ -57,9 +57,8 @@ class Trainer:
     ) -> None:
         stop_if_loading()
         self.config = settings = load_config(config, overrides)
-        settings.callbacks += (
-            callbacks if isinstance(callbacks, list | tuple) else [callbacks] * bool(callbacks)
-        )
+        given = callbacks if isinstance(callbacks, list | tuple) else [callbacks] * bool(callbacks)
+        settings.callbacks += [anchored(each, Path.cwd()) for each in given]
         check_config(settings)
         self._folder = RunFolder(Path(out or default_path(_name(config, settings))), _resume)
         self.dir = self._folder.path
@@ -69,6 +68,8 @@ class Trainer:
         self._error: BaseException | None = None
         self._stop_reason: str | None = None
         self._stopping = self._closed = self._running = False
+        self._between_iterations: threading.Thread | None = None
+        """The thread that `train` last returned to, until the run is moved on again."""
         self._console = Console(self.dir, self.status, quiet)
         self._activity = Activity(self._console.warn)
         self._closing = contextlib.ExitStack()
@@ -116,18 +117,20 @@ class Trainer:
 
         Raises TrainingFinished once a stop rule has ended the run.
         """
+        self._between_iterations = None
         while not self._rows and not self._closed:
             self._pump()
         # The last row comes with the run closed, so that `while not trainer.finished` ends.
         while not self._closed and len(self._rows) == 1 and self._hosts.ending:
             self._pump()
+        self._between_iterations = threading.current_thread()
         if not self._rows:
             raise TrainingFinished("training has finished")
         return self._rows.popleft()
 
     def run(self) -> Result:
         """Train until a stop rule, Ctrl-C or SIGTERM. Returns the best trial's last result."""
-        self._running = True
+        self._running, self._between_iterations = True, None
         with self._closing, on_stop_signals(self.stop):
             while not self._closed:
                 self._pump()
@@ -135,12 +138,18 @@ class Trainer:
         return self._latest.get(self._rounds.summary.best_trial, {})
 
     def stop(self) -> None:
-        """Ask for a clean stop. Safe from any thread, and from a callback."""
+        """Ask for a clean stop. Safe from any thread, and from a callback.
+
+        After `train`, on its thread, this closes, since nothing else would carry the stop out.
+        """
+        if self._between_iterations is threading.current_thread():
+            self.close()
         self._stop_reason = self._stop_reason or "asked"
         self._hosts.interrupt()
 
     def close(self) -> None:
         """Stop, write the last rows and checkpoints, and free the port."""
+        self._between_iterations = None
         self.stop()
         while not self._closed:
             self._pump()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -134,19 +135,24 @@ class Episode:
                 raise CallRefused(f"metric {name!r}: agent {agent!r} is not in this episode")
             return record if agent is None else lives[str(agent)]
 
+        # Until the episode completes, a metric may be a placeholder, or name an agent yet to join.
+        checking = nullcontext() if record.status == "completed" else suppress(CallRefused)
         for agent, meters in self._meters.items():
-            for name, value in meters.values().items():
-                holder(agent, name).metrics[name] = value
-            for name, values in meters.histograms().items():
-                holder(agent, name).histograms.setdefault(name, []).extend(values)
+            with checking:
+                for name, value in meters.values().items():
+                    holder(agent, name).metrics[name] = value
+                for name, values in meters.histograms().items():
+                    holder(agent, name).histograms.setdefault(name, []).extend(values)
         for name, given in self.custom_metrics.items():
             for agent, value in _by_agent(given):
-                name, value = names.check_reduced(name, value, histogram=False)
-                holder(agent, name).metrics[name] = value
+                with checking:
+                    name, value = names.check_reduced(name, value, histogram=False)
+                    holder(agent, name).metrics[name] = value
         for name, given in self.hist_data.items():
             for agent, values in _by_agent(given):
-                name, values = names.check_reduced(name, values, histogram=True)
-                holder(agent, name).histograms.setdefault(name, []).extend(values)
+                with checking:
+                    name, values = names.check_reduced(name, values, histogram=True)
+                    holder(agent, name).histograms.setdefault(name, []).extend(values)
 
     def _all_media(self) -> list[Medium]:
         return self._logged_media + [

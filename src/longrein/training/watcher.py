@@ -32,6 +32,7 @@ class Watcher:
     def end(self, record: EpisodeRecord) -> list[Medium]:
         view = self._views.pop(record.serial)
         view._show_end(record)
-        self._hooks.call("on_episode_end", episode=view, trial=self._trial)
+        if record.status == "completed":
+            self._hooks.call("on_episode_end", episode=view, trial=self._trial)
         view._add_metrics_to(record)
         return view._all_media()

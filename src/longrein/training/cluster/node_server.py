@@ -32,6 +32,7 @@ class Bid(NamedTuple):
     rank: int
     held: bool = False
     load: float = 0.0
+    turn: float = 0.0
 
 
 @dataclass

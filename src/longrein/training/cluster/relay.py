@@ -146,9 +146,9 @@ class Relay(Service):
         return result
 
     async def _deal(self, session: Session, call: wire.StartEpisode) -> tuple[Node, wire.Result]:
-        def order(node: Node) -> tuple[int, bool, int, float]:
+        def order(node: Node) -> tuple[int, bool, int, float, float]:
             rank = node.rank if call.training_enabled else max(node.rank, TRAINING)
-            return rank, node.bid.held, node.offers, node.bid.load
+            return rank, node.bid.held, node.offers, node.bid.load, node.bid.turn
 
         while not self.dealer.finished:
             node = min(self._nodes(), key=order)

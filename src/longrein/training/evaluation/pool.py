@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from longrein.errors import SettingsError, SimulatorError
-from longrein.sources.making import env_factory
+from longrein.sources.making import env_maker
 from longrein.sources.settings import EnvSettings
 from longrein.training.evaluation.plan import Outcome, Snapshot, Stopped, Ticket
 from longrein.training.evaluation.settings import EvaluationSettings
@@ -234,7 +234,7 @@ class EnvVenue:
         registry = getattr(sys.modules.get("gymnasium"), "registry", {})
         spec = registry.get(env.id) if isinstance(env.id, str) else None
         # The code goes to workers by value, so they need neither its file nor its registration.
-        self._make = partial(_make_env, env_factory(env.id), env.kwargs, spec)
+        self._make = partial(_make_env, env_maker(env), spec)
 
     def prepare(self, snapshot: Snapshot, settings: EvaluationSettings) -> None:
         self._pool.foreach_env(Job(self._make, self._copies, snapshot, settings), None)
@@ -250,9 +250,9 @@ class EnvVenue:
         return self._pool.foreach_env(Job(self._make, self._copies, snapshot, settings), function)
 
 
-def _make_env(factory: Callable[..., Any], kwargs: dict[str, Any], spec: Any) -> Any:
+def _make_env(make: Callable[[], Any], spec: Any) -> Any:
     if spec:
         import gymnasium
 
         gymnasium.registry.setdefault(spec.id, spec)
-    return factory(**kwargs)
+    return make()
