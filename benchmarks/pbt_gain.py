@@ -31,9 +31,9 @@ def best_trials_score(scheduler: str, seed: int) -> float:
 
 def main() -> None:
     lines = [
-        f"`python benchmarks/pbt_gain.py` trains {SIZE} trials on {ENV} for {STEPS:,} steps each, with",
-        f"learning rates drawn from {RANGE[0]:g} to {RANGE[1]:g} and a comparison every {INTERVAL:,} steps. Each figure",
-        "is the best trial's mean return over 100 fresh episodes.",
+        f"`python benchmarks/pbt_gain.py` trains {SIZE} trials on {ENV} for {STEPS:,} steps each,",
+        f"with learning rates drawn from {RANGE[0]:g} to {RANGE[1]:g} and a comparison every",
+        f"{INTERVAL:,} steps. Each figure is the best trial's mean return over 100 fresh episodes.",
         "",
         f"| Scheduler | {' | '.join(f'Seed {seed}' for seed in SEEDS)} | Median |",
         "|---" * (len(SEEDS) + 2) + "|",

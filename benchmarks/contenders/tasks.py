@@ -81,4 +81,6 @@ class Measured(gymnasium.Wrapper):
 
 def make(task):
     """A class of this file, or a Gymnasium id."""
-    return globals()[task]() if task in globals() else gymnasium.make(task, disable_env_checker=True)
+    return (
+        globals()[task]() if task in globals() else gymnasium.make(task, disable_env_checker=True)
+    )

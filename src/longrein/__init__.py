@@ -23,18 +23,18 @@ if TYPE_CHECKING:
     from longrein.reporting.tables import load_run as load_run
     from longrein.rllib.external import ExternalEnv as ExternalEnv
     from longrein.rllib.external import ExternalMultiAgentEnv as ExternalMultiAgentEnv
+    from longrein.running.checking import check as check
+    from longrein.running.evaluating import evaluate as evaluate
+    from longrein.running.evaluating import load_evaluator as load_evaluator
+    from longrein.running.serving import PolicyServer as PolicyServer
+    from longrein.running.trainer import Trainer as Trainer
+    from longrein.running.trainer import resume as resume
+    from longrein.running.trainer import train as train
     from longrein.training.callbacks import Callbacks as Callbacks
-    from longrein.training.checking.check import check as check
     from longrein.training.config import Config as Config
     from longrein.training.config_reading import load_config as load_config
-    from longrein.training.evaluation.afterwards import evaluate as evaluate
-    from longrein.training.evaluation.afterwards import load_evaluator as load_evaluator
     from longrein.training.export import export as export
     from longrein.training.frozen import load_policy as load_policy
-    from longrein.training.serving import PolicyServer as PolicyServer
-    from longrein.training.trainer import Trainer as Trainer
-    from longrein.training.trainer import resume as resume
-    from longrein.training.trainer import train as train
 
 __version__ = "0.1.0.dev0"
 
@@ -45,18 +45,18 @@ _HOMES = {
     "load_run": "reporting.tables",
     "ExternalEnv": "rllib.external",
     "ExternalMultiAgentEnv": "rllib.external",
-    "PolicyServer": "training.serving",
+    "PolicyServer": "running.serving",
     "Callbacks": "training.callbacks",
-    "check": "training.checking.check",
+    "check": "running.checking",
     "Config": "training.config",
     "load_config": "training.config_reading",
-    "evaluate": "training.evaluation.afterwards",
-    "load_evaluator": "training.evaluation.afterwards",
+    "evaluate": "running.evaluating",
+    "load_evaluator": "running.evaluating",
     "export": "training.export",
     "load_policy": "training.frozen",
-    "Trainer": "training.trainer",
-    "resume": "training.trainer",
-    "train": "training.trainer",
+    "Trainer": "running.trainer",
+    "resume": "running.trainer",
+    "train": "running.trainer",
 }
 
 __all__ = [

@@ -109,7 +109,7 @@ def evaluate(
     overrides: Overrides = None,
 ) -> None:
     """Evaluate a run's frozen policies. What is left out comes from its evaluation settings."""
-    from longrein.training.evaluation.afterwards import evaluate_and_print
+    from longrein.running.evaluating import evaluate_and_print
 
     greedy = "false" if sample else None
     given = {"episodes": episodes, "cases": cases, "seed": seed, "greedy": greedy}
@@ -145,7 +145,7 @@ def serve(
     overrides: Overrides = None,
 ) -> None:
     """Serve a run's frozen policies to the same simulators that trained them."""
-    from longrein.training import serving
+    from longrein.running import serving
 
     changes = _parsed(overrides) | ({} if port is None else {"server.port": port})
     serving.serve(run, trial=trial, checkpoint=checkpoint, greedy=not sample, overrides=changes)

@@ -7,9 +7,23 @@ import numpy as np
 import pettingzoo
 import pytest
 from gymnasium.spaces import Box, Discrete
-from runs import BOX, ONE_AGENT, TWO, ZERO, column, play, results, serving, table, until
+from pettingzoo.utils.conversions import turn_based_aec_to_parallel
+from runs import (
+    BOX,
+    MANY_AGENTS,
+    ONE_AGENT,
+    TWO,
+    ZERO,
+    column,
+    play,
+    results,
+    serving,
+    table,
+    until,
+)
 
 import longrein
+from longrein.spaces import as_space
 from longrein.training import batching
 
 
@@ -214,3 +228,65 @@ def test_an_environment_that_returns_the_wrong_things_is_told_so(method, result,
     wrong = type("Wrong", (Walk,), {method: lambda *arguments, **keywords: result})
     with pytest.raises(longrein.SimulatorError, match=f"{method}: expected .observation, "):
         longrein.train({"env": {"id": wrong}, "stop": {"episodes": 1}}, run, quiet=True)
+
+
+def test_a_parallel_game_played_in_turns_asks_only_who_may_move(run):
+    def game():
+        return turn_based_aec_to_parallel(pettingzoo.make("aec", "classic/tictactoe-v3"))
+
+    longrein.train({"env": {"id": game}, "stop": {"episodes": 30}}, run, quiet=True)
+    games = [row for row in table(run, "episodes") if row["status"] == "completed"]
+    assert all(5 <= int(row["length"]) <= 9 and float(row["reward"]) == 0 for row in games)
+    assert {-1, 1} <= set(column(run, "agents", "reward")) <= {-1, 0, 1}
+
+
+def test_a_gymnasium_sequence_may_say_how_long_it_gets():
+    space = gymnasium.spaces.Sequence(Discrete(2))
+    assert as_space(space).max_length == 64
+    space.max_length = 200
+    assert as_space(space).max_length == 200
+
+
+def test_a_hook_that_only_rllib_has_is_refused(run):
+    class Old(longrein.Callbacks):
+        def on_postprocess_trajectory(self, **kwargs): ...
+
+    with pytest.raises(longrein.SettingsError, match="on_postprocess_trajectory is RLlib's"):
+        longrein.train({"env": {"id": Walk}}, run, Old)
+
+
+def test_rllibs_common_info_is_no_agent(run):
+    with serving(run, MANY_AGENTS) as trainer, longrein.PolicyClient(trainer.address) as client:
+        with pytest.raises(longrein.CallRefused, match="'__common__' is not an agent"):
+            client.log_returns(client.start_episode(), {}, {"__common__": {"rain": 1}})
+
+
+@pytest.mark.parametrize(
+    "settings, key, advice",
+    [
+        ({"env": {"id": Walk}}, "parameters.bonus", "would not reach the environment"),
+        ({"policies": {"a": {"algorithm": {"lr": 1}}}}, "algorithm.lr", "policies.a.algorithm.lr"),
+    ],
+)
+def test_a_search_that_would_change_nothing_is_refused(settings, key, advice, run):
+    population = {"size": 2, "metric": "episode_len_mean", "search": {key: {"uniform": [1, 2]}}}
+    with pytest.raises(longrein.SettingsError, match=advice):
+        longrein.train(settings | {"population": population}, run)
+
+
+def test_a_resumed_population_may_search_another_key(run):
+    population = {"size": 2, "scheduler": "pbt", "interval_steps": 64, "resample_probability": 0}
+    population |= {"workers": 1, "search": {"algorithm.lr": {"uniform": [1e-4, 1e-3]}}}
+    small = {"batch_size": 64, "minibatch_size": 64, "epochs": 1}
+    settings = {"env": {"id": Walk}, "algorithm": small, "population": population}
+    longrein.train(settings | {"stop": {"steps": 128}}, run, quiet=True)
+    more = {"stop.steps": 512, "population.search.algorithm.clip": {"choice": [0.1, 0.3]}}
+    longrein.resume(run, overrides=more, quiet=True)
+    assert longrein.load_run(run).lineage.to_pylist()[-1]["new/algorithm.clip"] in (0.1, 0.3)
+
+
+def test_a_replay_keeps_the_runs_own_schedule(run):
+    schedule = [{"timesteps": 5, "values": {"algorithm.lr": 0.5}}]
+    settings = {"env": {"id": Walk}, "population": {"size": 2, "workers": 1}, "schedule": schedule}
+    longrein.train(settings | {"stop": {"steps": 9}}, run, quiet=True)
+    assert longrein.load_config(run / "replay.toml").schedule[0].values == {"algorithm.lr": 0.5}

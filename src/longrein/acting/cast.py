@@ -123,6 +123,8 @@ class Cast:
         name = as_name(agent, "an agent's id", self.limits)
         if name == EVERYONE:
             raise CallRefused(f"{EVERYONE!r} belongs in multiagent_done_dict; it is not an agent")
+        if name == "__common__":
+            raise CallRefused(f"{name!r} is not an agent: use an agent's info, or log_metric")
         self.roster.role_of(name)
         self._check_room([name])
         return name

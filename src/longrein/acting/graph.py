@@ -12,7 +12,7 @@ OBSERVATION = "observation"
 MASK = "action_mask"
 MEMORY = "memory"
 NOISE = "noise/"
-"""Followed by "gumbel", "normal" or "uniform". Zeros give the greedy action."""
+"""Followed by "gumbel" or "normal". Zeros give the greedy action."""
 
 ACTION = "action"
 LOGP = "logp"

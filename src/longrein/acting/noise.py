@@ -5,15 +5,13 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-_KINDS = ("gumbel", "normal", "uniform")
+_KINDS = ("gumbel", "normal")
 _BLOCK_NUMBERS = 8192
 
 
 def draw_noise(kind: str, rng: np.random.Generator, size: int) -> NDArray[np.float32]:
     if kind == "normal":
         return rng.standard_normal(size, np.float32)
-    if kind == "uniform":
-        return rng.random(size, np.float32)
     exponential = rng.standard_exponential(size, np.float32)
     gumbel: NDArray[np.float32] = -np.log(np.maximum(exponential, 1e-30))
     return gumbel

@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from longrein.client.session import Session, SessionLost
-from longrein.errors import CallRefused, EpisodeLost, LongreinError, TrainingFinished
+from longrein.errors import (
+    CallRefused,
+    ConnectionFailed,
+    EpisodeLost,
+    LongreinError,
+    TrainingFinished,
+)
 from longrein.protocol import messages as wire
 
 _MOST_BYTES = 2**18
@@ -17,6 +23,8 @@ class Outbox:
     def __init__(self, session: Session, on_lost: Callable[[], None]) -> None:
         self.session, self._on_lost = session, on_lost
         self.finished = False
+        self.stalled = False
+        """It is full and could not be sent, so `tell` must succeed before more is added."""
         self._calls: list[wire.Call] = []
         self._bytes = 0
         self._most_bytes = min(_MOST_BYTES, session.limits.message_bytes // 4)
@@ -24,11 +32,17 @@ class Outbox:
         self._ran: wire.Call | None = None
 
     def add(self, call: wire.Call, size: int = 0) -> None:
-        """Let a call of about this many bytes wait, unless too much is waiting already."""
+        """Let a call of about this many bytes wait, unless too much is waiting already.
+
+        The call is kept even with the server away, so it is the next one that must raise.
+        """
         self._calls.append(call)
         self._bytes += size + _CALL_BYTES
         if self._bytes >= self._most_bytes:
-            self.tell()
+            try:
+                self.tell()
+            except ConnectionFailed:
+                self.stalled = True
 
     def ran(self, call: wire.Call) -> bool:
         """Whether the server has accepted this call, the latest that was asked or told."""
@@ -40,7 +54,7 @@ class Outbox:
 
     def tell(self, call: wire.Call | None = None) -> None:
         """Send what waits, then this call, which runs even if an earlier one is refused."""
-        if call or self._calls or self.session.in_doubt:
+        if call or self._calls or self.stalled or self.session.in_doubt:
             self._send(call, cautious=False)
 
     def _send(self, last: wire.Call | None, cautious: bool) -> wire.Result | None:
@@ -60,13 +74,13 @@ class Outbox:
             except CallRefused:  # Too large: none of it was sent.
                 self._calls = riders if last else []
                 raise
-            self._bytes = 0
+            self._bytes, self.stalled = 0, False
             return self._settle(reply, calls, last)
         except TrainingFinished:
             self.finished = True
             raise
         except SessionLost:
-            self._calls, self._bytes = [], 0
+            self._calls, self._bytes, self.stalled = [], 0, False
             self._on_lost()
             if isinstance(last, wire.StartEpisode):
                 return self._send(last, cautious)

@@ -320,6 +320,8 @@ class PolicyClient:
             self._require_open()
         episode = self._episodes.get(str(episode_id))
         if episode is not None:
+            if episode.outbox.stalled:
+                episode.outbox.tell()
             return episode
         if (past := self._past.get(str(episode_id))) is None:
             raise _unknown(episode_id)

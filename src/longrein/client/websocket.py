@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import socket
 from collections import deque
 from urllib.parse import urlsplit
@@ -10,7 +11,7 @@ from urllib.parse import urlsplit
 import msgspec
 from websockets.client import ClientProtocol
 from websockets.exceptions import InvalidStatus, WebSocketException
-from websockets.frames import Frame, Opcode
+from websockets.frames import CloseCode, Frame, Opcode
 from websockets.protocol import State
 from websockets.uri import WebSocketURI
 
@@ -96,6 +97,8 @@ class WebSocket:
     def _shake_hands(self, token: str | None) -> None:
         request = self._protocol.connect()
         if token:
+            if not re.fullmatch("[!-~]+", token):
+                raise SettingsError("token: expected printable ASCII with no spaces")
             request.headers["Authorization"] = f"Bearer {token}"
         self._protocol.send_request(request)
         self._flush()
@@ -130,3 +133,5 @@ class WebSocket:
                     self._fragments.clear()
             elif event.opcode is Opcode.PING:
                 self._flush()
+            elif (close := self._protocol.close_rcvd) and close.code == CloseCode.MESSAGE_TOO_BIG:
+                raise Refused(close.reason)

@@ -41,7 +41,7 @@ class Network(Protocol):
     def layout(self) -> ActionLayout: ...
 
     def noise_sizes(self) -> dict[str, int]:
-        """How many "gumbel", "normal" and "uniform" numbers one decision takes."""
+        """How many "gumbel" and "normal" numbers one decision takes."""
 
     def decide(self, features: Array, mask: Any, noise: dict[str, Array]) -> Decision:
         """Noise of zeros must give the greedy action. Without choices the mask is None."""

@@ -21,10 +21,14 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"{type(value).__name__} is not a number, text, array, list or dict")
 
 
+def _refuse_extension(code: int, data: memoryview) -> Any:
+    raise ValueError(f"MessagePack's extension type {code} is not part of the protocol")
+
+
 to_msgpack = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 to_json = msgspec.json.Encoder(enc_hook=_plain).encode
 read_server_message = msgspec.msgpack.Decoder(ServerMessage).decode
-_FROM_MSGPACK = msgspec.msgpack.Decoder(ClientMessage).decode
+_FROM_MSGPACK = msgspec.msgpack.Decoder(ClientMessage, ext_hook=_refuse_extension).decode
 _FROM_JSON = msgspec.json.Decoder(ClientMessage).decode
 
 

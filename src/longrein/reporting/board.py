@@ -13,7 +13,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
-from longrein.reporting.files import append
+from longrein.files import append
 from longrein.reporting.frames import frame
 from longrein.reporting.journal import as_builtin
 from longrein.reporting.media import Picture

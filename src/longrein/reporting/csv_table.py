@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from longrein.reporting.files import append, replacing
+from longrein.files import append, replacing
 
 _NEEDS_CARE = re.compile(r"""^[=+\-@\t' ]|[",\r\n]""").search
 _FORMULA = re.compile(r"(?!-\d+\Z)(?: *[=+\-@\t\r\n]|')").match

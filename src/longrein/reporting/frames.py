@@ -10,7 +10,7 @@ from pathlib import Path
 from google_crc32c import value as crc32c
 
 from longrein.errors import StorageError
-from longrein.reporting.files import storing
+from longrein.files import storing
 
 _LENGTH, _CHECK = struct.Struct("<Q"), struct.Struct("<I")
 _HEAD = _LENGTH.size + _CHECK.size

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from longrein.errors import StorageError
+from longrein.files import Appender
 from longrein.ledger.records import EpisodeRecord, LifeRecord
-from longrein.reporting.files import Appender
 from longrein.reporting.frames import frame, read_frames
 
 VERSION = 1

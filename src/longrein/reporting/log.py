@@ -16,9 +16,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from longrein import files
 from longrein.errors import CallRefused, StorageError
 from longrein.ledger.records import EpisodeRecord, Layout, Medium, Step
-from longrein.reporting import files
 from longrein.reporting.board import EVENT_FILES, Board
 from longrein.reporting.journal import Ended, Journal, Reported, Shown, as_builtin, packed, unpacked
 from longrein.reporting.media import file_name, write_medium

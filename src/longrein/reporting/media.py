@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from longrein.files import replacing, storing
 from longrein.ledger.records import Medium
-from longrein.reporting.files import replacing, storing
 
 _MAX_NAME_BYTES = 60
 _MAX_SIDE = 2**16 - 1  # The most that a GIF can hold.

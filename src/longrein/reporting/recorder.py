@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 import pyarrow.parquet as pq
 
+from longrein import files
 from longrein.errors import StorageError
 from longrein.ledger.records import EpisodeRecord, Layout, Step
-from longrein.reporting import files
 from longrein.reporting.chunks import Chunk, chunk_of
 from longrein.reporting.journal import as_builtin, packed
 from longrein.reporting.row_groups import Schema

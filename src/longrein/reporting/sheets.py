@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
+from longrein.files import append, replacing, storing
 from longrein.ledger.records import EpisodeRecord
 from longrein.reporting.csv_table import CsvTable, cell, write_csv
-from longrein.reporting.files import append, replacing, storing
 from longrein.reporting.journal import as_builtin
 
 METRIC = "custom_metrics/"

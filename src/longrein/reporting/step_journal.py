@@ -18,9 +18,9 @@ from typing import Any
 import msgspec
 
 from longrein.errors import StorageError
+from longrein.files import Appender, append, storing
 from longrein.ledger.records import Layout, Step
 from longrein.reporting.chunks import Chunk, chunk_of
-from longrein.reporting.files import Appender, append, storing
 from longrein.reporting.frames import frame, read_frames
 from longrein.reporting.journal import HEADER, as_builtin, read_journal, unpacked
 

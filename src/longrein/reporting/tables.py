@@ -17,8 +17,8 @@ import pyarrow as pa
 import pyarrow.csv
 
 from longrein.errors import StorageError
+from longrein.files import storing
 from longrein.reporting.columns import numbers
-from longrein.reporting.files import storing
 
 _TEXT = dict.fromkeys(("episode_id", "agent", "policy", "status", "case", "statistic"), pa.string())
 

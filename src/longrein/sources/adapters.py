@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 import msgspec
+import numpy as np
 
 from longrein.acting.roster import MASK_KEY, SOLE_AGENT
 from longrein.acting.step import Step
@@ -186,7 +187,24 @@ class ParallelAdapter(_PettingZoo):
             ],
             state=self.env.state() if self.keep_state else None,
         )
-        return self._complete(turn, over=not playing)
+        turn = self._complete(turn, over=not playing)
+        return _without_idle_agents(turn) if playing else turn
+
+
+def _without_idle_agents(turn: Turn) -> Turn:
+    """In a parallel game that is played in turns, those who must wait have no legal action."""
+    masks = turn.mask or {}
+    carried = {name: x.get(MASK_KEY) for name, x in turn.observation.items() if type(x) is dict}
+    idle = [name for name, mask in (carried | masks).items() if _allows_nothing(mask)]
+    if len(idle) < len(turn.observation):
+        for name in idle:
+            del turn.observation[name]
+            masks.pop(name, None)
+    return turn
+
+
+def _allows_nothing(mask: Any) -> bool:
+    return isinstance(mask, np.ndarray) and not mask.any()
 
 
 class AecAdapter(_PettingZoo):

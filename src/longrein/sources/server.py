@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import sys
 import threading
 import time
@@ -12,13 +13,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from aiohttp import WSMsgType, web
+from aiohttp import WSCloseCode, WSMsgType, web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from longrein.protocol import messages as wire
 from longrein.protocol.encoding import read_client_message, to_json, to_msgpack
 from longrein.protocol.keepalive import keep_alive
 from longrein.sources.access import Access
+from longrein.sources.door import Door
 from longrein.sources.service import FINISHED, Service
 from longrein.sources.sessions import Session
 
@@ -28,6 +31,18 @@ _PING_SECONDS = 1.0
 _LINGER_SECONDS = 3.0
 _COOKIE = "longrein_token"
 _STATUS = {"unauthorized": 403, "unknown_session": 404, "finished": 410, "server_error": 500}
+_CLIENTS_FAULTS = (HttpProcessingError, ConnectionError, web.RequestPayloadError)
+
+# A broken request is answered and not logged, since it may hold the token.
+_LOG = logging.getLogger(__name__)
+_LOG.addFilter(lambda entry: not isinstance(entry.exc_info and entry.exc_info[1], _CLIENTS_FAULTS))
+
+
+class _WebSocket(web.WebSocketResponse):
+    async def close(self, **how: Any) -> bool:
+        if how.get("code") == WSCloseCode.MESSAGE_TOO_BIG:
+            how["message"] = b"the message is too large (limits.message_bytes)"
+        return await super().close(**how)
 
 
 @dataclass(eq=False, slots=True)
@@ -57,6 +72,7 @@ class Server:
                 [web.get(path, self._socket), web.post(path, self._post), web.put(path, self._post)]
             )
         self._links: set[_Link] = set()
+        self._door = Door(access, service.limits.connections)
         self._loop = _new_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="server", daemon=True)
 
@@ -103,12 +119,10 @@ class Server:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     async def _start(self) -> None:
-        self._runner = web.AppRunner(self.app, access_log=None, shutdown_timeout=1)
+        self._runner = web.AppRunner(self.app, access_log=None, logger=_LOG, shutdown_timeout=1)
         await self._runner.setup()
-        site = web.SockSite(
-            self._runner, self.access.socket, ssl_context=self.access.tls, backlog=4096
-        )
-        await site.start()
+        assert self._runner.server
+        self._accepting = asyncio.create_task(self._door.keep_open(self._runner.server))
         self._ticking = asyncio.create_task(self._keep_time())
 
     async def _keep_time(self) -> None:
@@ -132,6 +146,8 @@ class Server:
         ):
             await asyncio.sleep(0.01)
         self._ticking.cancel()
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
         await asyncio.gather(*map(self._dismiss, list(self._links)), return_exceptions=True)
         await self._runner.cleanup()
 
@@ -152,6 +168,9 @@ class Server:
             )
         elif why := self.access.objection(request.headers, token or request.cookies.get(cookie)):
             response = _json_response(wire.Failure("unauthorized", why))
+        elif not self._door.let_in(request.get_extra_info("socket")):
+            why = f"connections: the system allows {self._door.files} open files (ulimit -n)"
+            (response := _json_response(wire.Failure("refused", why), 429)).force_close()
         else:
             response = await handler(request)
             if self.access.token and request.path == "/" and "token" in request.query:
@@ -178,9 +197,7 @@ class Server:
 
     async def _socket(self, request: web.Request) -> web.StreamResponse:
         limits = self.service.limits
-        socket = web.WebSocketResponse(
-            max_msg_size=limits.message_bytes + 1, compress=False, timeout=0.2
-        )
+        socket = _WebSocket(max_msg_size=limits.message_bytes + 1, compress=False, timeout=0.2)
         if not socket.can_prepare(request):
             return _json_response(wire.Failure("malformed", "POST a message, or open a WebSocket"))
         if len(self._links) >= limits.connections:

@@ -89,7 +89,7 @@ class Service:
         return reply
 
     def tick(self) -> None:
-        self.sessions.close_expired()
+        self.sessions.tick()
         for collector in list(self.dealer.collectors()):
             collector.tick()
         self.calls.wake()

@@ -17,6 +17,7 @@ from longrein.sources.collector import Collector
 from longrein.sources.settings import ServerSettings
 
 _REMEMBERED_ENDINGS = 1000
+_LONGEST_TICK = 0.25
 
 
 @dataclass(slots=True)
@@ -46,7 +47,7 @@ class Session:
         self.leased = True
         """Whether it last spoke plain HTTP, and so has no connection to watch."""
         self.heard = now
-        self.told_finished = False
+        self.told_finished = self.dead = False
         self.seated_elsewhere = False
         """On a cluster, whether the first server knows it to have an open episode."""
         self.steps = self.episodes = self.requests = 0
@@ -74,11 +75,16 @@ class Sessions:
         self.clock, self.settings = clock, settings
         self.open_episodes = 0
         self.ever_connected = False
+        self.on_open: Callable[[Session], None] = lambda session: None
+        self.attentive_seconds = 0.0
+        """A clock that stops while the serving loop is stalled, or has not started."""
+        self._ticked: float | None = None
 
     def open(self, name: str | None, packed: bool) -> Session:
         session = Session(name, packed, self.clock())
         self.by_id[session.id] = session
         self.ever_connected = True
+        self.on_open(session)
         return session
 
     def close(self, session: Session) -> None:
@@ -97,12 +103,15 @@ class Sessions:
         """Safe from any thread."""
         return list(self.by_id.values())
 
-    def close_expired(self) -> None:
+    def tick(self) -> None:
         """A connected simulator may be silent for ever. One that is gone gets a while to return."""
         now, settings = self.clock(), self.settings
+        self.attentive_seconds += min(now - (self._ticked or now), _LONGEST_TICK)
+        self._ticked = now
         for session in self.listed():
             grace = settings.lease_seconds if session.leased else settings.abandon_after_seconds
-            if not (session.sockets or session.busy) and now - session.heard >= grace:
+            expired = session.dead or now - session.heard >= grace
+            if expired and not (session.sockets or session.busy):
                 self.close(session)
 
     def abandon_disconnected(self, collector: Collector) -> None:

@@ -15,6 +15,8 @@ from longrein.errors import SettingsError
 MAX_VALUES = 2**24
 """The most numbers in one array, and the most choices in one discrete space."""
 
+_MOST_LEVELS = 32
+
 Size = Annotated[int, msgspec.Meta(ge=1, le=MAX_VALUES)]
 BoxDtype = Literal[
     "float16", "float32", "float64", "bool",
@@ -26,6 +28,10 @@ BoxDtype = Literal[
 class _Space(msgspec.Struct, tag_field="type", forbid_unknown_fields=True, omit_defaults=True):
     def __str__(self) -> str:
         return msgspec.json.encode(self).decode()
+
+    def __post_init__(self) -> None:
+        if _levels(self) > _MOST_LEVELS:
+            raise ValueError(f"spaces may nest {_MOST_LEVELS} deep at most")
 
 
 class Box(_Space, tag="box"):
@@ -110,6 +116,7 @@ class Dict(_Space, tag="dict"):
     spaces: Annotated[dict[str, Space], msgspec.Meta(min_length=1)]
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.spaces = dict(sorted(self.spaces.items()))
 
 
@@ -133,7 +140,7 @@ def as_space(given: Any, name: str = "space") -> Space:
     """The plain form of a Gymnasium space, or of a mapping such as {"type": "discrete", "n": 2}."""
     try:
         space: Space = msgspec.convert(_as_mapping(given), Space)
-    except (msgspec.ValidationError, TypeError) as error:
+    except (msgspec.ValidationError, TypeError, RecursionError) as error:
         kinds = ", ".join(str(kind.__struct_config__.tag) for kind in get_args(Space))
         hint = f"; the types are {kinds}" if str(error).endswith("type`") else ""
         raise SettingsError(f"{name}: {error}{hint}") from None
@@ -162,11 +169,19 @@ def _as_mapping(given: Any) -> Any:
     if "Tuple" in kinds:
         return {"type": "tuple", "spaces": [_as_mapping(part) for part in given.spaces]}
     if "Sequence" in kinds and hasattr(given, "feature_space"):
-        return {"type": "sequence", "space": _as_mapping(given.feature_space)}
+        most = {"max_length": given.max_length} if hasattr(given, "max_length") else {}
+        return {"type": "sequence", "space": _as_mapping(given.feature_space), **most}
     raise TypeError(
         'expected a space such as {"type": "discrete", "n": 2}, or Gymnasium\'s Box, Discrete, '
         f"MultiDiscrete, MultiBinary, Dict, Tuple or Sequence, got {type(given).__name__}"
     )
+
+
+def _levels(space: _Space) -> int:
+    if isinstance(space, Dict | Tuple):
+        parts = space.spaces.values() if isinstance(space, Dict) else space.spaces
+        return 1 + max(map(_levels, parts), default=0)
+    return 1 + _levels(space.space) if isinstance(space, Sequence) else 0
 
 
 def _checked_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Callbacks:
-    """Subclass this and override what you need. Each trial gets an instance of its own.
+    """Subclass this and override what you need. Give the class, and each trial makes its own.
 
     Hooks are called with keywords, one at a time, and may leave out the arguments that they don't
     use. One that raises stops the run, with its traceback and a checkpoint.
@@ -55,6 +55,11 @@ _HOOKS = {
     name: list(inspect.signature(hook).parameters)[1:]
     for name, hook in vars(Callbacks).items()
     if name.startswith("on_")
+}
+_RLLIB_ONLY = {
+    *("on_algorithm_init", "on_checkpoint_loaded", "on_create_policy", "on_environment_created"),
+    *("on_episode_created", "on_learn_on_batch", "on_postprocess_trajectory", "on_sample_end"),
+    *("on_sub_environment_created", "on_workers_recreated"),
 }
 
 
@@ -94,6 +99,8 @@ class Hooks:
 
     def _add(self, instance: Any, name: str) -> None:
         hook, label = getattr(instance, name), f"{type(instance).__name__}.{name}"
+        if name in _RLLIB_ONLY:
+            raise SettingsError(f"callbacks: {label} is RLlib's; the hooks are {', '.join(_HOOKS)}")
         if name not in _HOOKS:
             if callable(hook) and (near := difflib.get_close_matches(name, _HOOKS, 1, 0.8)):
                 raise SettingsError(f"callbacks: {label} is no hook; did you mean {near[0]}?")

@@ -12,11 +12,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from longrein import files
 from longrein.acting.roster import Layout
 from longrein.algorithms.interface import Arrays
 from longrein.errors import StorageError
 from longrein.ledger.records import Step
-from longrein.reporting import files
 
 FORMAT = 1
 SUFFIX = ".safetensors"

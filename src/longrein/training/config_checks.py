@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from longrein.errors import SettingsError
+from longrein.sources.making import owns_its_loop
 from longrein.training.algorithm_checks import check_algorithms
 from longrein.training.config import Config
 from longrein.training.config_reading import algorithm_for, model_for, with_values
@@ -37,6 +38,7 @@ def _check_population(config: Config) -> None:
     for key, span in population.search.items():
         if key.partition(".")[0] in _SHARED_TABLES:
             raise SettingsError(f"population.search: all trials share {key}, so it cannot vary")
+        _require_effect(config, key)
         for value in span.extremes():
             with_values(config, {key: value})
         if span.choice is None and span.integer is None:
@@ -50,6 +52,21 @@ def _check_population(config: Config) -> None:
         raise SettingsError(
             "population.metric must be named when simulator parameters are searched, "
             "since ranking on reward would just inflate the reward weights"
+        )
+
+
+def _require_effect(config: Config, key: str) -> None:
+    table, _, name = key.partition(".")
+    learning = {n: p for n, p in config.policies.items() if not (p.frozen or p.script)}
+    if table in ("algorithm", "model") and learning:
+        if all(name in getattr(policy, table) for policy in learning.values()):
+            own = f"policies.{next(iter(learning))}.{key}"
+            raise SettingsError(f"population.search: every policy overrides {key}; search {own}")
+    env = None if config.callbacks else config.env
+    if table == "parameters" and env and not owns_its_loop(env.id):
+        raise SettingsError(
+            f"population.search: {key} would not reach the environment; hand it over in a "
+            "callback's on_episode_start, from trial.config.parameters to episode.env"
         )
 
 

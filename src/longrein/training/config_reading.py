@@ -207,6 +207,8 @@ def _convert(table: Any, kind: Any, where: str) -> Any:
         cause = re.sub(r"`object( \| null)?`", "a table", cause).replace(" | null", "")
         place = (where + path.rstrip("`")).strip(".") or "settings"
         raise SettingsError(f"{place}: {cause[:1].lower()}{cause[1:]}") from None
+    except UnicodeEncodeError as error:
+        raise SettingsError(f"settings: {error.object!a} is not valid Unicode") from None
 
 
 def _tidy(value: Any, kind: types.Type, where: str, folder: Path, depth: int = 0) -> None:

@@ -122,7 +122,7 @@ def _declared(hello: Hello) -> Layout | None:
         try:
             named = {name: _with_text_ids(given) for name, given in hello.policies.items()}
             policies = msgspec.convert(named, dict[str, PolicySpaces])
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, RecursionError) as error:
             raise SettingsError(f"policies: {error}") from None
         for policy in policies.values():
             policy.state = policy.state or state

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from longrein import files
 from longrein.acting.roster import Role
 from longrein.acting.step import Step
 from longrein.algorithms.interface import Arrays
 from longrein.algorithms.replay_settings import ReplaySettings
 from longrein.errors import SettingsError, StorageError
 from longrein.loading import copy_of
-from longrein.reporting import files
 from longrein.training import checkpoints
 from longrein.training.frozen import pick_policy
 from longrein.training.layouts import require_same_spaces

@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
+from longrein import files
 from longrein.errors import SettingsError, StorageError
-from longrein.reporting import files
 from longrein.training import checkpoints
 
 FORMAT = 1

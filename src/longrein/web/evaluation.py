@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from longrein.reporting.files import storing
+from longrein.files import storing
 from longrein.reporting.tables import read_csv
 
 MAX_PICTURES = 24

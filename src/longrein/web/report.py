@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from longrein.errors import StorageError
-from longrein.reporting.files import replacing, storing
+from longrein.files import replacing, storing
 from longrein.reporting.tables import trial_folders
 from longrein.web.inspector import inspect
 from longrein.web.page import page

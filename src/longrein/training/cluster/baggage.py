@@ -14,9 +14,8 @@ from typing import Any
 import cloudpickle
 
 import longrein
-from longrein import loading
+from longrein import files, loading
 from longrein.errors import SettingsError, StorageError
-from longrein.reporting import files
 from longrein.sources.making import env_factory
 from longrein.training.config import Config
 from longrein.training.config_reading import CODE_KEYS, as_table

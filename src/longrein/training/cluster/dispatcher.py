@@ -41,8 +41,8 @@ class Dispatcher:
         self.roster = self._layout and Roster(self._layout)
         self.service = Relay(self, config.server, config.limits, self._nodes)
         self.server = Server(self.service, access)
-        self.simulators = self
-        """The simulators' watcher asks it for `episodes`, and gives it a `tend` that nodes lack."""
+        self.simulators = None
+        """Evaluations are the nodes' business."""
         self._hosts: ClusterHosts | None = None
         self._node_of: dict[Line, Node] = {}
         self._settling, self._stopping = threading.Lock(), False
@@ -57,11 +57,6 @@ class Dispatcher:
     def finished(self) -> bool:
         nodes = self._node_of.values()
         return self._stopping or (bool(nodes) and all(node.rank == FINISHED for node in nodes))
-
-    @property
-    def episodes(self) -> int:
-        """Those played for evaluations."""
-        return sum(node.evaluated for node in self._node_of.values())
 
     @property
     def done(self) -> bool:

@@ -9,9 +9,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from longrein import files
 from longrein.acting.roster import Layout
 from longrein.errors import StorageError
-from longrein.reporting import files
 from longrein.reporting.board import EVENT_FILES
 from longrein.reporting.log import TrialLog
 

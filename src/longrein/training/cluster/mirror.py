@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from longrein import loading
-from longrein.reporting import files
+from longrein import files, loading
 from longrein.training.cluster.home import CHUNK_BYTES, files_under
 from longrein.training.cluster.line import Line
 from longrein.training.run_folder import trial_path

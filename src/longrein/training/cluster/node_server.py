@@ -124,15 +124,14 @@ class NodeServerHost(OnNode, ServerHost):
 
     def confer(
         self, callers: list[Caller], closed: list[Caller], all_finished: bool
-    ) -> Future[tuple[Bid, str | None, int, dict[str, Visit]]]:
-        async def run() -> tuple[Bid, str | None, int, dict[str, Visit]]:
+    ) -> Future[tuple[Bid, str | None, dict[str, Visit]]]:
+        async def run() -> tuple[Bid, str | None, dict[str, Visit]]:
             self._all_finished = all_finished
             visits = {caller.id: self._update(caller) for caller in [*callers, *closed]}
             for caller in closed:
                 self.service.sessions.close(self._session(caller))
                 del self._callers[caller.id]
-            evaluated = self.simulators.episodes if self.simulators else 0
-            return self._bid(), self._address, evaluated, visits
+            return self._bid(), self._address, visits
 
         return self.server.submit(run())
 

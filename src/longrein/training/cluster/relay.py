@@ -42,7 +42,7 @@ class Node:
         self.line, self.bid = line, Bid(STARTING)
         self.address: str | None = None
         self.closed: list[Session] = []
-        self.evaluated = self.offers = 0
+        self.offers = 0
         """Offers on their way are not in its bid yet."""
         self.conferring = asyncio.Lock()
 
@@ -174,7 +174,7 @@ class Relay(Service):
             callers = [[_caller(session) for session in group] for group in (sessions, closed)]
             visits: dict[str, Visit] = {}
             with suppress(WorkerDied):
-                node.bid, node.address, node.evaluated, visits = await node.ask(
+                node.bid, node.address, visits = await node.ask(
                     "confer", *callers, self.dealer.finished
                 )
             still_open = {(key, name) for key in visits for name in visits[key].episodes}

@@ -131,8 +131,6 @@ class Simulators:
         """Looks after the simulators that the run starts, and says if any is on its way."""
         self.relax: Callable[[bool], None] = lambda relaxed: None
         """Is told whether training episodes must go on, however far behind the learner is."""
-        self.episodes = 0
-        """Played to their end, over all evaluations."""
 
     def prepare(self, snapshot: Snapshot, settings: EvaluationSettings) -> None:
         check(settings)
@@ -180,7 +178,6 @@ class Simulators:
         if record.length > settings.max_steps:
             raise ticket.endless(settings.max_steps)
         if record.status in ("completed", "empty"):
-            self.episodes += 1
             return [Outcome(ticket.place, record, media)]
         attempts[ticket.place] += 1
         if attempts[ticket.place] >= _MOST_ATTEMPTS:

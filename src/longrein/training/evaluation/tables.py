@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
+from longrein import files
 from longrein.errors import SettingsError
-from longrein.reporting import files
 from longrein.reporting.csv_table import write_csv
 from longrein.reporting.media import write_medium
 from longrein.reporting.sheets import METRIC

@@ -21,7 +21,8 @@ def conclude(config: Config, summary: RunSummary, folder: RunFolder) -> str:
             raise LongreinError("learning diverged in every trial; try a lower algorithm.lr")
         best = summary.trials[summary.best_trial]
         first, *changes = best.schedule
-        replay = as_stored(with_values(config, first["values"])) | {"schedule": changes}
+        replay = as_stored(with_values(config, first["values"]))
+        replay["schedule"] += changes
         del replay["population"]
         write_file(folder.path / "replay.toml", msgspec.toml.encode(replay))
         score = (

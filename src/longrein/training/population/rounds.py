@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from longrein import files
 from longrein.errors import SettingsError
-from longrein.reporting import files
 from longrein.training.config import Config
 from longrein.training.population.scheduler import Exploit, Pbt, rank
 from longrein.training.run_folder import RunFolder, RunSummary, TrialSummary
@@ -56,7 +56,7 @@ class Rounds:
         )
         self._arrived: dict[int, Standing] = {}
         self._timesteps: dict[int, int] = {}
-        self._warned_of_metric = False
+        self._warned_of_metric = self._evaluated = False
         for status in hosts.statuses():
             self._timesteps[status.index] = status.timesteps
             trial = summary.trials[status.index]
@@ -71,6 +71,7 @@ class Rounds:
                 self.summary.trials[status.index].state = status.state
         for row in report.rows:
             self._timesteps[row["trial_index"]] = row["timesteps_total"]
+            self._evaluated |= any(key.startswith("evaluation/") for key in row)
         for index, standing in report.standings.items():
             trial = self.summary.trials[index]
             if trial.state != "running":
@@ -159,9 +160,8 @@ class Rounds:
         if not enough or any(standing.missing is None for standing in standings):
             return
         metric, steps = self._settings.ranked_by, min(self._timesteps.values())
-        if steps >= _PATIENCE * self._settings.interval_steps and not metric.startswith(
-            "evaluation/"
-        ):
+        may_come = metric.startswith("evaluation/") and not self._evaluated
+        if steps >= _PATIENCE * self._settings.interval_steps and not may_come:
             raise SettingsError(
                 f"population.metric: no result has {metric!r}; {standings[0].missing}"
             )

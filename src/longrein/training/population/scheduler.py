@@ -48,6 +48,10 @@ class Range(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
             return self._clamp(math.exp(rng.uniform(math.log(low), math.log(high))))
         return rng.uniform(low, high)
 
+    def can_scale(self, value: Any) -> bool:
+        """Not always, since a resumed run may search other keys and choices."""
+        return value in self.choice if self.choice else isinstance(value, int | float)
+
     def scale(self, value: Any, factor: float, from_one: bool = False) -> Any:
         """Multiply a value, or with `from_one` its distance from 1. A choice moves one place."""
         direction = (factor > 1) - (factor < 1)
@@ -93,7 +97,7 @@ class Pbt(NamedTuple):
     def explore(self, values: Values, rng: random.Random) -> Values:
         return {
             key: span.sample(rng)
-            if rng.random() < self.resample_probability
+            if rng.random() < self.resample_probability or not span.can_scale(values.get(key))
             else span.scale(values[key], rng.choice(self.factors), key in self.from_one)
             for key, span in self.search.items()
         }

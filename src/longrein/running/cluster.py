@@ -15,7 +15,7 @@ from longrein.training.hosts import Hosts
 from longrein.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from longrein.training.front import Front
+    from longrein.running.front import Front
 
 
 def start_on_cluster(
@@ -34,8 +34,8 @@ def start_on_cluster(
             kind: Any = offline_host if config.offline else NodeEnvHost
             hosts = ClusterHosts(config, folder.path, Placer(config, values), kind, stay)
         else:
+            from longrein.running.front import Front
             from longrein.training.cluster.dispatcher import Dispatcher
-            from longrein.training.front import Front
 
             front = Front(config, folder, values, activity, partial(Dispatcher, stay))
             hosts = front.host

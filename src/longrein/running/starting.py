@@ -14,14 +14,14 @@ from longrein.training.run_folder import RunFolder
 from longrein.workers import Processes
 
 if TYPE_CHECKING:
-    from longrein.training.front import Front
+    from longrein.running.front import Front
 
 
 def start_hosts(
     config: Config, folder: RunFolder, values: TrialValues, activity: Activity
 ) -> tuple[Hosts, Front | None]:
     if config.cluster:
-        from longrein.training.cluster.starting import start_on_cluster
+        from longrein.running.cluster import start_on_cluster
 
         return start_on_cluster(config, folder, values, activity)
     if config.offline:
@@ -29,7 +29,7 @@ def start_hosts(
 
         return OneHost(OfflineHost(config, folder.path, values)), None
     if config.env is None or owns_its_loop(config.env.id):
-        from longrein.training.front import Front
+        from longrein.running.front import Front
 
         front = Front(config, folder, values, activity)
         return OneHost(front.host), front

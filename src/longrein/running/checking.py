@@ -15,6 +15,7 @@ import numpy as np
 from longrein.acting.roster import Layout, Roster
 from longrein.errors import SettingsError, SimulatorError
 from longrein.loading import stop_if_loading
+from longrein.running.signals import on_stop_signals
 from longrein.sources.environments import Environments
 from longrein.sources.making import owns_its_loop
 from longrein.training import layouts
@@ -25,7 +26,6 @@ from longrein.training.config_checks import check_config
 from longrein.training.config_reading import load_config, with_values
 from longrein.training.population.rounds import first_summary
 from longrein.training.run_folder import PathLike
-from longrein.training.signals import on_stop_signals
 from longrein.workers import Processes
 
 
@@ -86,7 +86,7 @@ def _answer(
     seconds: float,
     stop: threading.Event,
 ) -> None:
-    from longrein.training.checking.answering import Answering
+    from longrein.running.answering import Answering
 
     with (
         tempfile.TemporaryDirectory(prefix="longrein-check-") as folder,

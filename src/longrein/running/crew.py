@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import msgspec
 
 from longrein.errors import SettingsError
+from longrein.rllib.external import run_external
 from longrein.sources.access import Access
 from longrein.sources.launcher import Launcher
 from longrein.sources.making import make_env
-from longrein.sources.sessions import Session
+from longrein.sources.sessions import Sessions
 from longrein.sources.settings import ServerSettings
 from longrein.training.config import Config
 from longrein.training.run_folder import read_file
+
+PORT_FILE = ".port"
+"""The trainer's latest port, which outlasts address.txt when a start fails."""
 
 
 class Crew:
@@ -29,8 +32,7 @@ class Crew:
         config: Config,
         access: Access,
         run: Path,
-        episodes: Callable[[], int],
-        sessions: Callable[[], Iterable[Session]],
+        sessions: Sessions,
         warn: Callable[[str], None],
     ) -> None:
         self._config, self._access = config, access
@@ -38,7 +40,7 @@ class Crew:
         self._failure: BaseException | None = None
         self._envs: list[threading.Thread] = []
         self._launcher = config.simulator and Launcher(
-            config.simulator, access, run / "simulators", episodes, sessions, warn
+            config.simulator, access, run / "simulators", sessions, warn
         )
         try:
             self.watch(restart=True)  # They start up while the trials do.
@@ -70,8 +72,6 @@ class Crew:
             self._launcher.close(patient)
 
     def _run(self, env: Any) -> None:
-        from longrein.rllib.external import run_external
-
         try:
             run_external(env, self._access.local_address, self._access.token, self._config)
         except Exception as error:
@@ -84,9 +84,8 @@ def open_port(config: Config, run: Path) -> Access:
     settings = msgspec.structs.replace(
         settings, token=settings.token or read_file(run / "token.txt")
     )
-    address = read_file(run / "address.txt")
     (run / "address.txt").unlink(missing_ok=True)
-    if address and not settings.port:
-        with suppress(SettingsError):
-            return Access(msgspec.structs.replace(settings, port=urlsplit(address).port))
+    if not settings.port and (port := read_file(run / PORT_FILE)):
+        with suppress(SettingsError, ValueError):
+            return Access(msgspec.structs.replace(settings, port=int(port)))
     return Access(settings)

@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from typing import Any
 
 from longrein.loading import load_object
+from longrein.running.crew import PORT_FILE, Crew, open_port
+from longrein.running.routes import add_rllib_route
 from longrein.training.activity import Activity
 from longrein.training.config import Config
-from longrein.training.crew import Crew, open_port
 from longrein.training.host import TrialValues
-from longrein.training.routes import add_rllib_route
 from longrein.training.run_folder import RunFolder, write_file
 from longrein.training.server_host import ServerHost
 from longrein.web.routes import add_routes
@@ -50,14 +50,14 @@ class Front:
             undo.callback(host.close)
             if access.token:
                 write_file(folder.path / "token.txt", access.token + "\n", private=True)
-            listed, simulators = host.service.sessions.listed, host.simulators
-            self._crew = Crew(config, access, folder.path, self._episodes, listed, activity.warn)
+            self._crew = Crew(config, access, folder.path, host.service.sessions, activity.warn)
             undo.callback(self._crew.close, patient=False)
-            if simulators:
+            if simulators := host.simulators:
                 simulators.tend = self.watch
             activity.sessions = host.service.sessions.listed
             add_rllib_route(host.server, config.server)
             add_routes(host.server.app, folder.path, activity.snapshot)
+            write_file(folder.path / PORT_FILE, str(access.port))
             host.start()
             write_file(folder.path / "address.txt", access.address + "\n")
             self._crew.start_envs()
@@ -88,8 +88,3 @@ class Front:
     def close(self) -> None:
         """After the host, which has told the simulators that training is over."""
         self._crew.close()
-
-    def _episodes(self) -> int:
-        simulators = self.host.simulators
-        evaluated = simulators.episodes if simulators else 0
-        return evaluated + sum(status.episodes for status in self.host.statuses())

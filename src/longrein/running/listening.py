@@ -9,19 +9,19 @@ from typing import Any
 import msgspec
 
 from longrein.errors import SimulatorError
+from longrein.running.crew import Crew, open_port
+from longrein.running.routes import add_rllib_route
+from longrein.running.serving import FrozenDealer
 from longrein.sources.collector import Collector
 from longrein.sources.server import Server
 from longrein.sources.service import Service
 from longrein.sources.sessions import Seat
-from longrein.training.crew import Crew, open_port
 from longrein.training.evaluation.evaluator import env_for
 from longrein.training.evaluation.plan import Outcome, Snapshot, Ticket
 from longrein.training.evaluation.settings import EvaluationSettings
 from longrein.training.evaluation.simulators import Guest, Simulators, check, refuse
 from longrein.training.frozen import SavedTrial
-from longrein.training.routes import add_rllib_route
 from longrein.training.run_folder import write_file
-from longrein.training.serving import FrozenDealer
 
 
 class _Dealer(FrozenDealer):
@@ -92,10 +92,8 @@ class Listening:
             self._start()
 
     def _start(self) -> None:
-        run, access, simulators = self._saved.run, self._access, self._simulators
-        assert simulators
-        listed = self._server.service.sessions.listed
-        self._crew = Crew(self._config, access, run, lambda: simulators.episodes, listed, self._say)
+        run, access = self._saved.run, self._access
+        self._crew = Crew(self._config, access, run, self._server.service.sessions, self._say)
         self._server.start()
         self._crew.start_envs()
         if access.token:

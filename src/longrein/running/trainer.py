@@ -17,6 +17,7 @@ from longrein.errors import SettingsError, TrainingFinished
 from longrein.loading import anchored, stop_if_loading
 from longrein.reporting.console import Console
 from longrein.reporting.status import RunStatus
+from longrein.running.signals import on_stop_signals
 from longrein.training.activity import Activity
 from longrein.training.config import Config
 from longrein.training.config_checks import check_config
@@ -30,10 +31,9 @@ from longrein.training.run_folder import (
     read_summary,
     write_file,
 )
-from longrein.training.signals import on_stop_signals
 
 if TYPE_CHECKING:
-    from longrein.training.front import Front
+    from longrein.running.front import Front
     from longrein.training.hosts import Hosts
 
 Result = dict[str, Any]
@@ -166,7 +166,7 @@ class Trainer:
         )
 
     def _start(self, resume: bool) -> None:
-        from longrein.training.starting import start_hosts
+        from longrein.running.starting import start_hosts
 
         config, folder = self.config, self._folder
         summary = read_summary(self.dir) if resume else first_summary(config)

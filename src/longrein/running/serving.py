@@ -9,6 +9,8 @@ from typing import Any
 from longrein.acting.roster import Roster
 from longrein.ledger.ledger import Ledger
 from longrein.protocol.messages import Assignment, Hello
+from longrein.running.routes import add_rllib_route
+from longrein.running.signals import on_stop_signals
 from longrein.sources.access import Access
 from longrein.sources.collector import Collector
 from longrein.sources.server import Server
@@ -16,9 +18,7 @@ from longrein.sources.service import Service
 from longrein.sources.sessions import Seat, episode_seed
 from longrein.training.frozen import SavedTrial, load_trial
 from longrein.training.layouts import require_agreement
-from longrein.training.routes import add_rllib_route
 from longrein.training.run_folder import PathLike, read_file, write_file
-from longrein.training.signals import on_stop_signals
 
 
 class FrozenDealer:

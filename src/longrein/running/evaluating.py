@@ -11,6 +11,7 @@ from typing import Any
 from longrein.errors import SettingsError
 from longrein.loading import load_object
 from longrein.reporting.wording import figure, printable
+from longrein.running.signals import on_stop_signals
 from longrein.training.callbacks import Hooks
 from longrein.training.config_reading import parse_override
 from longrein.training.evaluation.evaluator import Evaluator, env_for, plays_on_simulators
@@ -21,7 +22,6 @@ from longrein.training.evaluation.settings import EvaluationSettings
 from longrein.training.frozen import load_trial
 from longrein.training.results import flatten
 from longrein.training.run_folder import PathLike, trial_path
-from longrein.training.signals import on_stop_signals
 from longrein.training.views import TrialView
 from longrein.workers import Processes
 
@@ -59,7 +59,7 @@ def load_evaluator(
     with ExitStack() as closing:
         venue: Venue
         if on_simulators:
-            from longrein.training.evaluation.listening import Listening
+            from longrein.running.listening import Listening
 
             venue = Listening(saved, _once and not settings.function, _stopping, _warn)
             closing.callback(venue.close)

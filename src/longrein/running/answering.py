@@ -13,6 +13,8 @@ import msgspec
 from longrein.acting.roster import Layout, Roster
 from longrein.errors import CallRefused, SimulatorError
 from longrein.protocol import messages as wire
+from longrein.running.crew import Crew, open_port
+from longrein.running.routes import add_rllib_route
 from longrein.sources.server import Server
 from longrein.sources.service import Service
 from longrein.sources.sessions import Seat, episode_seed
@@ -20,8 +22,6 @@ from longrein.training import layouts
 from longrein.training.checking.examiner import Examiner
 from longrein.training.checking.findings import Findings
 from longrein.training.config import Config
-from longrein.training.crew import Crew, open_port
-from longrein.training.routes import add_rllib_route
 from longrein.training.run_folder import write_file
 
 _POLL_SECONDS = 0.02
@@ -101,8 +101,7 @@ class Answering:
             if simulator := config.simulator:
                 once = msgspec.structs.replace(simulator, max_failures=1)
                 config = msgspec.structs.replace(config, simulator=once)
-            listed = service.sessions.listed
-            self._crew = Crew(config, access, folder, self._episodes, listed, self._note_failure)
+            self._crew = Crew(config, access, folder, service.sessions, self._note_failure)
             undo.callback(self._crew.close, patient=False)
             self._server.start()
             self._crew.start_envs()
@@ -147,9 +146,6 @@ class Answering:
             findings.add_fault("no simulator connected.")
         if examiner:
             examiner.conclude(self._service.heard_of_reward)
-
-    def _episodes(self) -> int:
-        return self._dealer.examiner.ledger.completed if self._dealer.examiner else 0
 
     def _note_failure(self, text: str) -> None:
         """The launcher's own words point to a log, which will be gone with the folder."""
