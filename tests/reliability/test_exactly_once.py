@@ -10,6 +10,7 @@ import signal
 import socket
 import threading
 import time
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -175,6 +176,8 @@ def test_no_call_hangs_on_a_frozen_or_dead_server(run):
         client.get_action(episode, {"a": ZERO})
         client.log_returns(episode, {"a": 1})
         os.kill(trainer.pid, signal.SIGSTOP)
+        threads = Path(f"/proc/{trainer.pid}/task")
+        until(lambda: all("(stopped)" in (t / "status").read_text() for t in threads.iterdir()))
         with pytest.raises(longrein.ConnectionFailed, match="no answer"):
             client.get_action(episode, {"a": ZERO})
         os.kill(trainer.pid, signal.SIGCONT)

@@ -39,8 +39,8 @@ class Layout(msgspec.Struct, forbid_unknown_fields=True):
 class Role:
     """One policy's codecs."""
 
-    def __init__(self, name: str, spaces: PolicySpaces) -> None:
-        self.name, self.spaces = name, spaces
+    def __init__(self, name: str, spaces: PolicySpaces, multi_agent: bool = False) -> None:
+        self.name, self.spaces, self.multi_agent = name, spaces, multi_agent
         self.observations = codec_for(without_mask(spaces.observation))
         self.actions = codec_for(spaces.action, bounded=True)
         self.masks = MaskCodec(self.actions)
@@ -56,7 +56,7 @@ class Roster:
         if not layout.policies or (len(layout.policies) > 1 and not layout.multi_agent):
             raise SettingsError("a run needs one policy, or several with named agents")
         self.layout = layout
-        self.roles = {name: Role(name, spaces) for name, spaces in layout.policies.items()}
+        self.roles = {n: Role(n, own, layout.multi_agent) for n, own in layout.policies.items()}
         self.sole = None if layout.multi_agent else next(iter(self.roles.values()))
         self.centralised = [role for role in self.roles.values() if role.states]
         self._matched: dict[str, Role] = {SOLE_AGENT: self.sole} if self.sole else {}

@@ -124,14 +124,11 @@ def targets_of(
     returns: ReturnScale,
     scales: tuple[Scales, Scales],
     batch: Batch,
-    lambdas: Array,
+    gae_lambda: Array,
     width: int,
     length: int,
 ) -> tuple[Array, ReturnScale, Array]:
-    """For each row: the log-probability now, importance, advantage and scaled value target.
-
-    `lambdas` is one λ, or one for the advantages and one for the targets.
-    """
+    """For each row: the log-probability now, importance, advantage and scaled value target."""
 
     def look(part: tuple[Rows, Any, Any]) -> Array:
         rows, next_obs, next_state = part
@@ -146,15 +143,13 @@ def targets_of(
     logp, output, next_output = lax.map(look, parts).reshape(-1, 3).T
     value, next_value = returns.raw(output), returns.raw(next_output)
 
-    traces = jnp.reshape(lambdas, (-1, 1)) * jnp.append(~batch.rows.fresh[1:], False)
-    estimates = jax.vmap(advantages, (None, None, 0, None, None))(
-        batch.reward, batch.discount, traces, value, next_value
-    )
-    advantage, target = estimates[0], value + estimates[-1]
+    trace = gae_lambda * jnp.append(~batch.rows.fresh[1:], False)
+    advantage = advantages(batch.reward, batch.discount, trace, value, next_value)
+    target = value + advantage
     weight = (jnp.arange(len(target)) < batch.count) / batch.count
-    mean, std = mean_and_std(jnp.stack([advantage, target, output, estimates[-1]]), weight)
+    mean, std = mean_and_std(jnp.stack([advantage, target, output]), weight)
     returns = returns.fitted(mean[1], std[1], batch.count, mean[2])
-    explained = 1 - jnp.minimum(jnp.square(std[3] / (std[1] + 1e-4 * returns.unit)), 2)
+    explained = 1 - jnp.minimum(jnp.square(std[0] / (std[1] + 1e-4 * returns.unit)), 2)
     importance = jnp.minimum(jnp.exp(logp - batch.logp), _MOST_IMPORTANCE)
     # The floor keeps a solved task's leftover noise from being blown up into a signal.
     advantage = (advantage - mean[0]) / jnp.maximum(std[0], 0.1 * returns.unit)

@@ -51,6 +51,8 @@ _REPORTED = (
     *("policy_loss", "value_loss", "entropy", "kl", "clip_fraction"),
     *("explained_variance", "lr", "entropy_coeff"),
 )
+_FLOOR_AMONG_OTHERS = 0.35
+"""Agents that only meet each other settle into a few lines of play, and learn no others."""
 _FLOOR_BONUS = 0.1
 """Strong enough to keep self-play exploring, too weak to hold on to a clearly worse choice."""
 _EPOCHS_ROOM = 32
@@ -70,7 +72,6 @@ class State(NamedTuple):
 class Knobs(NamedTuple):
     lr: Any
     gae_lambda: Any
-    value_lambda: Any
     clip: Any
     max_kl: Any
     entropy_coeff: Any
@@ -137,14 +138,14 @@ class PPO(Learner[State]):
         used = len(passes) * len(passes[0])
         order[:used] = np.concatenate(passes)
 
+        floor = settings.entropy_floor
         knobs = Knobs(
             value_at(settings.lr, progress.timesteps),
             settings.gae_lambda,
-            settings.value_lambda,
             settings.clip,
             settings.max_kl,
             value_at(settings.entropy_coeff, progress.timesteps),
-            settings.entropy_floor,
+            _FLOOR_AMONG_OTHERS * role.multi_agent if floor is None else floor,
             settings.value_coeff,
             settings.max_grad_norm,
         )
@@ -174,9 +175,8 @@ def learn(
     length: int,
 ) -> tuple[Array, Any, ReturnScale, Array]:
     """One whole update. The first `used` rows of `order` list the rows of each minibatch."""
-    lambdas = jnp.stack([knobs.gae_lambda, knobs.value_lambda])
     targets, returns, explained = targets_of(
-        networks, returns, scales, batch, lambdas, order.shape[1], length
+        networks, returns, scales, batch, knobs.gae_lambda, order.shape[1], length
     )
     start, unravel = ravel_pytree(networks)
 

@@ -38,17 +38,15 @@ class PPOSettings(
     """The simulated time over which a reward is discounted by `gamma`."""
     gae_lambda: Fraction = 0.95
     """How far advantages trust rewards (1) over the critic (0)."""
-    value_lambda: Fraction = 0.8
-    """The same, for the returns that the critic learns from."""
     clip: Positive = 0.2
     """How far one update may move an action's probability, as a ratio."""
     max_kl: Positive = 0.03
     """A minibatch on which the update has moved the policy further than this pulls it back."""
     entropy_coeff: Schedule = 0.0
     """The bonus for keeping choices random."""
-    entropy_floor: Fraction = 0.35
+    entropy_floor: Fraction | None = None
     """Discrete choices get a further bonus while their entropy is under this share of the most
-    that it can be. With 0 they never do."""
+    that it can be. Unset, 0.35 where agents are named, and 0 for one agent."""
     value_coeff: NonNegative = 0.5
     """The weight of the critic's loss."""
     max_grad_norm: Positive = 0.5
@@ -62,7 +60,7 @@ class PPOSettings(
 
     mutable: ClassVar[frozenset[str]] = frozenset(
         {"lr", "epochs", "gamma", "gae_lambda", "clip", "max_kl"}
-        | {"entropy_coeff", "entropy_floor", "value_coeff", "value_lambda", "max_grad_norm"}
+        | {"entropy_coeff", "entropy_floor", "value_coeff", "max_grad_norm"}
     )
 
     def __post_init__(self) -> None:

@@ -38,7 +38,6 @@ def _check_population(config: Config) -> None:
     for key, span in population.search.items():
         if key.partition(".")[0] in _SHARED_TABLES:
             raise SettingsError(f"population.search: all trials share {key}, so it cannot vary")
-        _require_effect(config, key)
         for value in span.extremes():
             with_values(config, {key: value})
         if span.choice is None and span.integer is None:
@@ -53,15 +52,17 @@ def _check_population(config: Config) -> None:
             "population.metric must be named when simulator parameters are searched, "
             "since ranking on reward would just inflate the reward weights"
         )
+    for key in population.search:
+        _require_effect(config, key)
 
 
 def _require_effect(config: Config, key: str) -> None:
     table, _, name = key.partition(".")
     learning = {n: p for n, p in config.policies.items() if not (p.frozen or p.script)}
-    if table in ("algorithm", "model") and learning:
-        if all(name in getattr(policy, table) for policy in learning.values()):
-            own = f"policies.{next(iter(learning))}.{key}"
-            raise SettingsError(f"population.search: every policy overrides {key}; search {own}")
+    overridable = table in ("algorithm", "model") and learning
+    if overridable and all(name in getattr(policy, table) for policy in learning.values()):
+        own = f"policies.{next(iter(learning))}.{key}"
+        raise SettingsError(f"population.search: every policy overrides {key}; search {own}")
     env = None if config.callbacks else config.env
     if table == "parameters" and env and not owns_its_loop(env.id):
         raise SettingsError(
