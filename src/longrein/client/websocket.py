@@ -16,6 +16,7 @@ from websockets.protocol import State
 from websockets.uri import WebSocketURI
 
 from longrein.errors import ConnectionFailed, SettingsError
+from longrein.protocol.eagerness import Eagerness
 from longrein.protocol.keepalive import keep_alive
 from longrein.protocol.messages import PATH, Failure
 
@@ -60,6 +61,7 @@ class WebSocket:
             if uri.secure:
                 self._secure(certified or uri.host, ca_file)
             self._shake_hands(token)
+            self._eagerness = Eagerness(self.socket)
         except BaseException:
             self.socket.close()
             raise
@@ -71,8 +73,10 @@ class WebSocket:
             self._flush()
         except (ConnectionError, WebSocketException):
             pass
+        self._eagerness.poll()
         while not self._messages:
             self._read()
+        self._eagerness.note_message()
         return self._messages.popleft()
 
     def close(self) -> None:

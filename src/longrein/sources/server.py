@@ -18,6 +18,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from longrein.protocol import messages as wire
+from longrein.protocol.eagerness import Eagerness
 from longrein.protocol.encoding import read_client_message, to_json, to_msgpack
 from longrein.protocol.keepalive import keep_alive
 from longrein.sources.access import Access
@@ -48,6 +49,7 @@ class _WebSocket(web.WebSocketResponse):
 @dataclass(eq=False, slots=True)
 class _Link:
     socket: web.WebSocketResponse
+    eagerness: Eagerness
     binary: bool = True
     session: Session | None = None
     answering: bool = False
@@ -203,9 +205,9 @@ class Server:
         if len(self._links) >= limits.connections:
             why = f"connections: past the limit of {limits.connections} (limits.connections)"
             return _json_response(wire.Failure("refused", why), 429)
-        keep_alive(request.get_extra_info("socket"))
+        keep_alive(connection := request.get_extra_info("socket"))
+        link = _Link(socket, Eagerness(connection))
         await socket.prepare(request)
-        link = _Link(socket)
         self._links.add(link)
         try:
             with contextlib.suppress(ConnectionError):
@@ -227,11 +229,14 @@ class Server:
                 await link.send(message)
                 continue
             link.answering = True
+            link.eagerness.note_message()
             answer = await handle(message)
             link.answering = False
             if link.session is None or link.session.id != message.session:
                 self._attach(link, self._session_of(message, answer))
             await link.send(answer)
+            if len(self._links) == 1:  # It keeps the loop from anyone else.
+                link.eagerness.poll()
 
     def _session_of(self, message: wire.ClientMessage, answer: Any) -> Session | None:
         session_id = answer.session if isinstance(answer, wire.Welcome) else message.session
