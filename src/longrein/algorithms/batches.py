@@ -42,18 +42,20 @@ def by_life(steps: list[Step]) -> tuple[list[Step], NDArray[np.bool_]]:
 
 
 def shuffled_minibatches(
-    rng: np.random.Generator, rows: int, width: int, length: int
+    rng: np.random.Generator, rows: int, width: int, length: int, passes: int = 1
 ) -> NDArray[np.int32]:
-    """One pass over `rows` rows, as [minibatches, width], with −1 for padding.
+    """Passes over `rows` rows, end to end, as [minibatches, width], with −1 for padding.
 
     Rows stay together in sequences of `length`, which are dealt out evenly.
     """
     sequences, places = -(-rows // length), width // length
     minibatches = -(-sequences // places)
-    dealt = np.full(minibatches * places, sequences)
-    dealt[:sequences] = rng.permutation(sequences)
-    order = dealt.reshape(places, minibatches).T[..., None] * length + np.arange(length)
-    return np.where(order < rows, order, -1).reshape(minibatches, width).astype(np.int32)
+    dealt = np.tile(np.arange(minibatches * places), (passes, 1))
+    rng.permuted(dealt[:, :sequences], axis=1, out=dealt[:, :sequences])
+    order = dealt.reshape(passes, places, minibatches, 1).swapaxes(1, 2) * length + np.arange(
+        length
+    )
+    return np.where(order < rows, order, -1).reshape(-1, width).astype(np.int32)
 
 
 def _table(rows: list[bytes | None], default: bytes, dtype: Any) -> NDArray[Any] | None:

@@ -131,6 +131,7 @@ class Imitation(Learner[State]):
     def update(
         self, steps: list[Step], settings: BCSettings, progress: Progress
     ) -> dict[str, float]:
+        progress.on_dispatch()  # Reading a recording leaves the GIL free, so it need not wait.
         knobs = self._knobs(settings, progress.timesteps)
         state, report = self._learn(self._recollected(steps, settings), knobs)
         state, report["held_out_loss"] = self._judge(state, settings, knobs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -20,6 +21,8 @@ class Progress(NamedTuple):
     timesteps: int
     fraction: float | None
     """Of `stop.steps`, or None without that rule."""
+    on_dispatch: Callable[[], None] = lambda: None
+    """Called once compiled code is running, and the update no longer needs Python's lock."""
 
 
 class Intake(NamedTuple):

@@ -133,7 +133,9 @@ class OffPolicy(Learner[State], Generic[Settings]):
     def warm_up(self) -> None:
         buffer, blank = self._new_buffer(None), [self._blank()]
         buffer.add(blank, self.actions_of(blank))
-        self._learn(self._state, buffer, self._settings, 1, np.random.default_rng(0))
+        self._learn(
+            self._state, buffer, self._settings, 1, np.random.default_rng(0), Progress(0, None)
+        )
 
     def update(self, steps: list[Step], settings: Settings, progress: Progress) -> dict[str, float]:
         state, buffer = self._take_in(steps), self.buffer
@@ -141,7 +143,8 @@ class OffPolicy(Learner[State], Generic[Settings]):
         owed = state.owed + ready * len(steps) * settings.updates_per_step
         count, rng = int(owed + 1e-9), np.random.default_rng(state.random)
         knobs = self._knobs(settings, progress.timesteps)
-        state, figures = self._learn(state._replace(knobs=knobs), buffer, settings, count, rng)
+        state = state._replace(knobs=knobs)
+        state, figures = self._learn(state, buffer, settings, count, rng, progress)
         report = as_logged(knobs, knobs.values()) | {"buffer_steps": float(len(buffer))}
         sound = all_finite((state.weights, state.adam, list(figures.values())))
         kept = state._replace(owed=np.asarray(owed - count)) if sound else self._state
@@ -164,7 +167,13 @@ class OffPolicy(Learner[State], Generic[Settings]):
         )
 
     def _learn(
-        self, state: State, buffer: ReplayBuffer, settings: Settings, count: int, rng: Rng
+        self,
+        state: State,
+        buffer: ReplayBuffer,
+        settings: Settings,
+        count: int,
+        rng: Rng,
+        progress: Progress,
     ) -> tuple[State, dict[str, float]]:
         if not count:
             return state, {}
@@ -180,6 +189,7 @@ class OffPolicy(Learner[State], Generic[Settings]):
             rows = jax.tree.map(partial(_stacked, self._room, width), (sample, noise))
             np.asarray(carry[-1])  # Wait for the last call, or samples would pile up behind it.
             carry = learn(carry, state.slow, scales, rows, np.int32(used), state.knobs, self.loss)
+            progress.on_dispatch()
         weights, slow, adam, totals = jax.tree.map(np.asarray, carry)
         figures = as_logged(self.figures, totals / count)
         figures["q_mean"] *= unit

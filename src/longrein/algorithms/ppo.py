@@ -129,14 +129,11 @@ class PPO(Learner[State]):
             state_normaliser = observed(state_normaliser, self._states, seen)
 
         rng = np.random.default_rng(state.random)
-        passes = [
-            shuffled_minibatches(rng, count, batches.width, batches.length)
-            for _ in range(settings.epochs)
-        ]
+        passes = shuffled_minibatches(rng, count, batches.width, batches.length, settings.epochs)
         room = -(-settings.epochs // _EPOCHS_ROOM) * _EPOCHS_ROOM
         order = np.zeros((room * batches.capacity // batches.width, batches.width), np.int32)
-        used = len(passes) * len(passes[0])
-        order[:used] = np.concatenate(passes)
+        used = len(passes)
+        order[:used] = passes
 
         floor = settings.entropy_floor
         knobs = Knobs(
@@ -155,6 +152,7 @@ class PPO(Learner[State]):
         results = learn(
             *learned, scales, batch, order, np.int32(used), knobs, length=batches.length
         )
+        progress.on_dispatch()
         weights, adam, returns, figures = jax.tree.map(np.asarray, results)
         networks = unravelled(weights, state.networks)
         random = rng.integers(2**63, size=2)

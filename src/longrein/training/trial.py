@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ from longrein.training.watcher import Watcher
 
 T = TypeVar("T")
 _MOST_DISCARDED_IN_A_ROW = 5
+_HEAD_START_SECONDS = 0.01
 
 
 class Source(Protocol):
@@ -104,6 +106,7 @@ class Trial:
             folder, config.checkpoint, self._capture, saved.best_score if saved else None
         )
         self._learning: tuple[list[Cut], Future[Any]] | None = None
+        self._dispatched = threading.Event()
         self._discarded_in_a_row = 0
         self._begun = saved is not None
 
@@ -138,7 +141,11 @@ class Trial:
             self.source.run(collector.finish)
         if self._learning is None and collector.cuts:
             cuts = self._next_cuts()
+            self._dispatched.clear()
             self._learning = (cuts, self._around.learner.submit(self._learn, cuts))
+            if not self._around.remote:
+                # Side by side, each of its NumPy calls would wait a round of steps for the GIL.
+                self._dispatched.wait(_HEAD_START_SECONDS)
         if not self.source.collect():
             return []
         if self._learning:
@@ -252,10 +259,13 @@ class Trial:
     def _learn(self, cuts: list[Cut]) -> tuple[dict[str, dict[str, float]], dict[str, Arrays]]:
         algorithms, settings = self.learners.algorithms, self.learners.settings
         figures = {
-            name: algorithms[name].update(batch, settings[name], cut.progress)
+            name: algorithms[name].update(
+                batch, settings[name], cut.progress._replace(on_dispatch=self._dispatched.set)
+            )
             for cut in cuts
             for name, batch in cut.batches.items()
         }
+        self._dispatched.set()
         return figures, {name: algorithms[name].weights() for name in figures}
 
     def _conclude(self) -> list[Result]:
