@@ -3,14 +3,13 @@
 python benchmarks/pbt_gain.py    # writes its figures into docs/population.md
 """
 
-import re
 import statistics
 import tempfile
-from pathlib import Path
+
+from pages import publish
 
 import longrein
 
-PAGE = Path(__file__).parents[1] / "docs" / "population.md"
 ENV, SIZE, STEPS, INTERVAL, RANGE, SEEDS = "Pendulum-v1", 4, 60_000, 6_000, [1e-5, 1e-1], range(5)
 
 
@@ -43,10 +42,7 @@ def main() -> None:
         cells = " | ".join(f"{score:.0f}" for score in [*scores, statistics.median(scores)])
         lines.append(f"| `{scheduler}` | {cells} |")
         print(lines[-1], flush=True)
-    block = "\n".join(["<!-- pbt-gain -->", *lines, "<!-- /pbt-gain -->"])
-    PAGE.write_text(
-        re.sub("<!-- pbt-gain -->.*<!-- /pbt-gain -->", block, PAGE.read_text(), flags=re.S)
-    )
+    publish("population.md", "pbt-gain", "\n".join([*lines, ""]))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,6 @@ import json
 import os
 import platform
 import random
-import re
 import signal
 import socket
 import subprocess
@@ -27,6 +26,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import psutil
+from pages import publish
 
 import longrein
 
@@ -34,7 +34,6 @@ SIMULATORS, STEPS = 500, 10_000_000
 PROCESSES, THREADS, AGENTS, LENGTH = 5, 2, 40, 25
 KILLS = 40
 WARM_UP, MOST_GROWTH = 0.2, 0.1
-PAGE = Path(__file__).parents[1] / "docs" / "reliability.md"
 NAMES = [f"agent_{index}" for index in range(AGENTS)]
 
 
@@ -204,11 +203,6 @@ def figures(seen: dict, audited: dict, folder: Path, seconds: float) -> str:
     )
 
 
-def publish(marker: str, table: str) -> None:
-    between = re.compile(f"(?s)(?<=<!-- {marker} -->\n).*?(?=<!-- end of {marker} -->)")
-    PAGE.write_text(between.sub(lambda _: table, PAGE.read_text("utf-8")), "utf-8")
-
-
 def soak(simulators: int, steps: int, seed: int, folder: Path) -> bool:
     run, settings = folder / "run", folder / "soak.toml"
     settings.write_bytes(msgspec.toml.encode(settings_for(simulators, folder)))
@@ -228,7 +222,7 @@ def soak(simulators: int, steps: int, seed: int, folder: Path) -> bool:
     )
     print(table := figures(seen, audited, folder, seconds))
     if simulators >= SIMULATORS and steps >= STEPS:
-        publish("soak", table)
+        publish("reliability.md", "soak", table)
     return all(audited["checks"].values())
 
 

@@ -14,7 +14,7 @@ import threading
 import time
 
 import numpy as np
-from soak import publish
+from pages import publish
 
 import longrein
 
@@ -87,7 +87,7 @@ def main() -> None:
         linear &= full < 2 * small
     print(table)
     if scale == 1:
-        publish("sizes", table)
+        publish("reliability.md", "sizes", table)
     sys.exit(not linear)
 
 

@@ -127,13 +127,15 @@ def reporting() -> list[Row]:
         return Job(contender, "evaluate", work, Job(trainer, "solve", SOLVING))
 
     ours, theirs = (evaluating(contender, Work(envs=8)) for contender in (LONGREIN, SB3))
+    spread = evaluating(LONGREIN, Work(envs=4, workers=2))
     one = evaluating(LONGREIN._replace(name="1 worker"), heavy)
     two = evaluating(LONGREIN, heavy._replace(workers=2))
     title = "32 environments, recorded, with five metrics a step"
     return [
         Row("record", title, "rate", Job(LONGREIN, "train", recorded), plain, 0.75),
         Row("read", "Reading the recording back", "rate", reading, million, 1),
-        Row("evaluate", "200 evaluation episodes", "rate", ours, [theirs], 3),
+        Row("evaluate", "200 evaluation episodes, 8 environments", "rate", ours, [theirs], 3),
+        Row("evaluate-2", "The same, with the 8 on 2 workers", "rate", spread, [theirs], 3),
         Row("evaluate-heavy", "Evaluating a heavy environment, 2 workers", "rate", two, [one], 1.7),
     ]
 

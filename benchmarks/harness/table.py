@@ -1,15 +1,11 @@
 """Show the results: a Markdown table and a plot, in docs/."""
 
-import re
-
-from harness.peers import BENCHMARKS
 from harness.plan import ROWS
 from harness.rows import UNITS, Fixed, Row, Samples
+from pages import DOCS, publish
 
-PAGE = BENCHMARKS.parent / "docs/performance.md"
-PLOT = PAGE.with_suffix(".png")
+PLOT = DOCS / "performance.png"
 HEADER = ["Measure", "Longrein", "Best peer", "Ratio", "Target", "", "Runs"]
-_MARKED = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
 _MET, _MISSED, _UNJUDGED = "#2a6fb0", "#d9822b", "#999999"
 
 
@@ -52,7 +48,7 @@ def render(results: dict) -> None:
     )
     picture = f"![Each ratio beside its target]({PLOT.name})"
     text = f"{picture}\n\n{table}\n\nMeasured on {results['hardware']}, with:\n\n{versions}\n"
-    PAGE.write_text(_MARKED.sub(lambda _: text, PAGE.read_text("utf-8")), "utf-8")
+    publish("performance.md", "results", text)
     _plot(measured)
 
 
