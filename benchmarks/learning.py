@@ -143,15 +143,16 @@ def main(checks, seeds):
         print(f"(median {median:.1f}; {reached} of {len(scores)} reach {target})", flush=True)
 
 
-spread = partial(check, f"pettingzoo:{SPREAD}", 500_000, -45, mean_team_return)
+spread = partial(check, f"pettingzoo:{SPREAD}", target=-45, score=mean_team_return)
 CHECKS = {
     "cartpole": check("CartPole-v1", 60_000, 475),
     "cartpole-server": check("CartPole-v1", 60_000, 475, train=train_through_server),
     "pendulum": check("Pendulum-v1", 200_000, -200),
     "lunar-lander": check("LunarLander-v3", 1_000_000, 200),
     "tic-tac-toe": check(f"pettingzoo:{TIC_TAC_TOE}", 300_000, 95, percent_not_lost),
-    "spread": spread(),
-    "spread-central": spread(algorithm={"critic": "central"}),
+    "spread": spread(1_000_000),
+    "half-spread": spread(500_000),
+    "half-spread-central": spread(500_000, algorithm={"critic": "central"}),
 }
 
 if __name__ == "__main__":

@@ -78,9 +78,10 @@ def test_attention_finds_the_flagged_entity_in_longer_lists_than_it_has_seen():
         return (yield Turn(seen)) == (entities[flagged, 1] > 0)
 
     def score(space, padded):
-        learner = Learner(space, Discrete(2), epochs=4)
+        """A median, since what a network makes of lengths that it never saw varies by seed."""
+        learners = [Learner(space, Discrete(2), seed=seed, epochs=4) for seed in range(5)]
         short, long = (lambda r: task(r, r.integers(1, 6), padded)), (lambda r: task(r, 12, padded))
-        return scores(short, 10, learner, test=long)[0]
+        return np.median(scores(short, 10, *learners, test=long))
 
     assert score(Sequence(Box((2,)), 12), False) > 0.95
     assert score(Box((12, 2)), True) < 0.8

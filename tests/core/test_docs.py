@@ -43,7 +43,7 @@ def test_python(code, trained, run, learner, monkeypatch):
     if "client." not in code:
         exec(code, names)
         return
-    declared = {} if "_space=" in code or "policies=" in code else ONE_AGENT
+    declared = {} if re.search(r"PolicyClient\((?!timeout)", code) else ONE_AGENT
     with serving(run, declared | {"stop": {"episodes": 2}}) as trainer:
         monkeypatch.setenv("LONGREIN_ADDRESS", trainer.address)
         if declared:

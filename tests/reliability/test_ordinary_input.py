@@ -60,3 +60,9 @@ def test_a_settings_file_saved_on_windows(run, tmp_path):
         with longrein.PolicyClient(trainer.address) as client:
             assert client.get_action(client.start_episode(), {5: [0, 0]}) == {5: 1}
     longrein.Trainer.resume(run, quiet=True).close()
+
+
+def test_an_invisible_character_in_the_settings_is_shown(tmp_path):
+    (tmp_path / "run.toml").write_text("record = true\nseed =\xa01", "utf-8")
+    with pytest.raises(longrein.SettingsError, match=r"the line is 'seed =\\xa01'"):
+        longrein.load_config(tmp_path / "run.toml")

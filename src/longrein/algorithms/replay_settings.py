@@ -91,8 +91,10 @@ class DQNSettings(ReplaySettings, tag="dqn", kw_only=True):
 class SACSettings(ReplaySettings, tag="sac", kw_only=True):
     """Soft actor-critic, for continuous actions with bounds."""
 
-    minibatch_size: Width = 64
+    minibatch_size: Width = 256
     """Replayed steps in one gradient step."""
+    updates_per_step: Ratio = 0.5
+    """Gradient steps for each new step. Raise it to use the time that a slow simulator leaves."""
     target_entropy: Annotated[float, msgspec.Meta(ge=-20, le=0.65)] = -1.0
     """How random the policy is kept, in nats for each number of an action. Uniform is 0.69."""
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from longrein.acting.cast import Cast
 from longrein.acting.step import Step
-from longrein.protocol.messages import LogAction
+from longrein.protocol.messages import Choice, LogAction
 
 
 def seen(cast: Cast, steps: list[Step]) -> tuple[Any, Any, float | None, bytes | None]:
@@ -30,3 +30,12 @@ def logged(episode: str, cast: Cast, steps: list[Step]) -> LogAction:
     observation, mask, time, state = seen(cast, steps)
     action = steps[0].action if cast.sole else {step.agent: step.action for step in steps}
     return LogAction(episode, observation, action, mask, time, state)
+
+
+def logged_locally(episode: str, cast: Cast, steps: list[Step]) -> LogAction:
+    """With what only this client's copy of the policy knows of them."""
+    call = logged(episode, cast, steps)
+    if steps and steps[0].logp is not None:
+        call.choices = [Choice(step.logp or 0.0, step.version, step.draw) for step in steps]
+    call.memories = [step.next_memory for step in steps]
+    return call

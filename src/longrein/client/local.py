@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from longrein.acting.roster import Roster
 from longrein.acting.step import Step, by_policy
+from longrein.client.outbox import Outbox
 from longrein.protocol import messages as wire
 from longrein.protocol.encoding import unpack_array
 
@@ -20,8 +21,10 @@ _SYNC_SECONDS = 0.5
 class Player:
     """The policies that play some of this client's episodes: one trial's, or an evaluation's."""
 
-    def __init__(self, roster: Roster, greedy: bool, sync_steps: int) -> None:
-        self._roster, self._greedy, self._sync_steps = roster, greedy, sync_steps
+    def __init__(self, roster: Roster, started: wire.Result, interval: UpdateInterval) -> None:
+        assert started.sync_steps
+        self._roster, self._greedy, self._sync_steps = roster, started.greedy, started.sync_steps
+        self._interval = interval
         self._actors: dict[str, Actor] = {}
         self._unsent = 0
         self._send_at = self._fetched = 0.0
@@ -36,26 +39,27 @@ class Player:
             self._actors[policy].remember(team)
         self._unsent += len(steps)
 
-    def must_send(self) -> bool:
-        return self._unsent >= self._sync_steps or time.monotonic() >= self._send_at
-
-    def wants_weights(self, interval: UpdateInterval) -> bool:
-        if not self._actors or isinstance(interval, str):
-            return True
-        return interval is not None and time.monotonic() - self._fetched >= interval
-
-    def versions(self) -> dict[str, int]:
-        return {policy: actor.version for policy, actor in self._actors.items()}
-
-    def sent(self, interval: UpdateInterval) -> None:
+    def keep_up(self, episode: str, outbox: Outbox) -> None:
+        """Call it before acting, so that a call which raises here has changed nothing."""
+        if self._unsent < self._sync_steps and time.monotonic() < self._send_at:
+            return
+        interval, age = self._interval, time.monotonic() - self._fetched
+        due = isinstance(interval, str) or (interval is not None and age >= interval)
+        if due or not self._actors:
+            self.fetch(episode, outbox)
+        else:
+            outbox.tell()
         wait = min(interval, _SYNC_SECONDS) if isinstance(interval, int | float) else _SYNC_SECONDS
         self._unsent, self._send_at = 0, time.monotonic() + wait
 
-    def take(self, copies: dict[str, wire.PolicyCopy]) -> None:
+    def fetch(self, episode: str, outbox: Outbox) -> None:
         from longrein.acting.actor import Actor
 
+        versions = {policy: actor.version for policy, actor in self._actors.items()}
+        result = outbox.ask(wire.GetPolicy(episode, versions))
+        assert result
         self._fetched = time.monotonic()
-        for policy, copy in copies.items():
+        for policy, copy in (result.policies or {}).items():
             weights = {name: unpack_array(array) for name, array in copy.weights.items()}
             if copy.graph is None:
                 self._actors[policy].load(weights, copy.version)

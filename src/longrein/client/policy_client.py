@@ -15,7 +15,7 @@ import msgspec
 from longrein.acting.cast import Cast
 from longrein.acting.step import Step
 from longrein.acting.values import MetricNames, as_flag, as_medium, as_name
-from longrein.client.calls import logged, seen, sent_state
+from longrein.client.calls import logged, logged_locally, seen, sent_state
 from longrein.client.declaring import hello_for
 from longrein.client.local import Player, UpdateInterval
 from longrein.client.nodes import reach
@@ -139,7 +139,7 @@ class PolicyClient:
             cast = episode.cast
             steps = cast.steps(observation, action_mask, time, state)
             if episode.player:
-                self._keep_up(episode, episode.player)
+                episode.player.keep_up(episode.id, episode.outbox)
                 episode.player.choose(steps)
                 self._note_local(episode, steps)
             else:
@@ -167,7 +167,7 @@ class PolicyClient:
             steps = episode.cast.steps(observation, action_mask, time, state)
             episode.cast.add_actions(steps, action)
             if episode.player:
-                self._keep_up(episode, episode.player)
+                episode.player.keep_up(episode.id, episode.outbox)
                 episode.player.remember(steps)
                 self._note_local(episode, steps)
             else:
@@ -295,7 +295,7 @@ class PolicyClient:
             playing = {e.player: e for e in self._episodes.values() if e.player}
             self._players = {key: p for key, p in self._players.items() if p in playing}
             for player, episode in playing.items():
-                self._fetch(episode, player)
+                player.fetch(episode.id, episode.outbox)
 
     def flush(self) -> None:
         """Send the rewards and metrics that are waiting for the next request."""
@@ -372,35 +372,15 @@ class PolicyClient:
     def _player_for(self, started: wire.Result) -> Player | None:
         if not (self._local and started.player):  # A check has no policy to hand out.
             return None
-        assert started.sync_steps
         if started.player not in self._players:
             if len(self._players) >= _MOST_PLAYERS:
                 del self._players[next(iter(self._players))]
-            player = Player(self._session.roster, started.greedy, started.sync_steps)
+            player = Player(self._session.roster, started, self._update_interval)
             self._players[started.player] = player
         return self._players[started.player]
 
-    def _keep_up(self, episode: _Episode, player: Player) -> None:
-        """Before acting, so that a call which raises here has changed nothing."""
-        if player.must_send():
-            if player.wants_weights(self._update_interval):
-                self._fetch(episode, player)
-            else:
-                episode.outbox.tell()
-            player.sent(self._update_interval)
-
-    def _fetch(self, episode: _Episode, player: Player) -> None:
-        result = episode.outbox.ask(wire.GetPolicy(episode.id, player.versions()))
-        assert result
-        player.take(result.policies or {})
-
     def _note_local(self, episode: _Episode, steps: list[Step]) -> None:
-        call = logged(episode.id, episode.cast, steps)
-        if steps and steps[0].logp is not None:
-            call.choices = [
-                wire.Choice(step.logp or 0.0, step.version, step.draw) for step in steps
-            ]
-        call.memories = [step.next_memory for step in steps]
+        call = logged_locally(episode.id, episode.cast, steps)
         episode.cast.note_steps(steps)
         episode.outbox.add(call, sum(len(step.obs) + _ENTRY_BYTES for step in steps))
 

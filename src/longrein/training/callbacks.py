@@ -85,9 +85,6 @@ class Hooks:
     def __setstate__(self, calls: dict[str, Any]) -> None:
         self._calls, self._lock = calls, threading.RLock()
 
-    def has(self, hook: str) -> bool:
-        return hook in self._calls
-
     @property
     def watch_episodes(self) -> bool:
         return any(hook.startswith("on_episode_") for hook in self._calls)

@@ -159,14 +159,19 @@ def _read_toml(path: Path) -> Table:
     try:
         if path.stat().st_size > _MOST_FILE_BYTES:
             raise SettingsError(f"{path} is too large for a settings file")
-        return tomllib.loads(path.read_text("utf-8-sig"))
+        text = path.read_text("utf-8-sig")
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    try:
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         escapes = "\\" in str(error) or "hex value" in str(error) or "scaped" in str(error)
         hint = "; write a Windows path in 'single quotes'" if escapes else ""
+        if at := re.search(r"at line (\d+)", str(error)):
+            # Escaped, so that a pasted curly quote or no-break space shows.
+            hint += "; the line is " + ascii(text.split("\n")[int(at[1]) - 1][:100])
         raise SettingsError(f"{path} is not valid TOML: {error}{hint}") from None
 
 
