@@ -95,6 +95,8 @@ class SACSettings(ReplaySettings, tag="sac", kw_only=True):
     """Replayed steps in one gradient step."""
     updates_per_step: Ratio = 0.5
     """Gradient steps for each new step. Raise it to use the time that a slow simulator leaves."""
+    layer_norm: bool = False
+    """Normalise the critics' hidden layers. Try it with `updates_per_step` above 1."""
     target_entropy: Annotated[float, msgspec.Meta(ge=-20, le=0.65)] = -1.0
     """How random the policy is kept, in nats for each number of an action. Uniform is 0.69."""
 
