@@ -92,6 +92,7 @@ class WebSocket:
             context = ssl.create_default_context(cafile=ca_file)
         except OSError as error:
             raise Refused(f"ca_file: cannot load {ca_file}: {error}") from None
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # The server's own may be trusted.
         try:
             self.socket = context.wrap_socket(self.socket, server_hostname=host)
         except ssl.SSLCertVerificationError as error:
