@@ -30,8 +30,8 @@ def train_and_count(settings, out, overrides):
 
 @cache
 def teacher(seed):
-    """A solved CartPole policy."""
-    settings = {"env": {"id": "CartPole-v1"}, "seed": seed, "stop": {"steps": 60_000}}
+    """A CartPole policy that was trained until it had lasted 20 whole episodes in a row."""
+    settings = {"env": {"id": "CartPole-v1"}, "seed": seed, "stop": {"reward": 500}}
     with tempfile.TemporaryDirectory() as folder:
         longrein.train(settings, Path(folder, "run"), quiet=True)
         return longrein.load_policy(Path(folder, "run")).act

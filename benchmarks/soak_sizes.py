@@ -8,6 +8,7 @@ fails if a step costs twice as much in full. At scale 1 it writes into docs/reli
 """
 
 import argparse
+import itertools
 import sys
 import tempfile
 import threading
@@ -25,13 +26,13 @@ SETTINGS = {
     "policies": {"all": SPACES},
     "algorithm": {"epochs": 1},
 }
-SEEN = np.zeros(4, np.float32)
+SEEN = itertools.cycle(np.random.default_rng(0).standard_normal((7, 4), np.float32))
 ROUNDS = 100
 
 
 def alone(client, episode, steps):
     for _ in range(steps):
-        client.get_action(episode, {0: SEEN})
+        client.get_action(episode, {0: next(SEEN)})
         client.log_returns(episode, {0: 1.0})
         client.log_metric(episode, "load", 1.0)
     return steps
@@ -39,7 +40,7 @@ def alone(client, episode, steps):
 
 def together(client, episode, agents):
     for _ in range(ROUNDS):
-        client.get_action(episode, dict.fromkeys(range(agents), SEEN))
+        client.get_action(episode, dict.fromkeys(range(agents), next(SEEN)))
         client.log_returns(episode, dict.fromkeys(range(agents), 1.0))
     return ROUNDS * agents
 
@@ -47,7 +48,7 @@ def together(client, episode, agents):
 def in_turn(client, episode, agents):
     for last in [False] * (ROUNDS - 1) + [True]:
         for agent in range(agents):
-            client.get_action(episode, {agent: SEEN})
+            client.get_action(episode, {agent: next(SEEN)})
             client.log_returns(episode, {agent: 1.0}, None, {agent: last})
     return ROUNDS * agents
 

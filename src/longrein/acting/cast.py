@@ -6,6 +6,7 @@ nothing; the `note_` methods apply a call that was accepted.
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -94,7 +95,7 @@ class Cast:
         name = "multiagent_done_dict"
         if not isinstance(flags, Mapping):
             raise refusal(name, "a dict keyed by agent", shown(flags))
-        present = dict.fromkeys([*self.living, *joining])
+        present = ChainMap(dict.fromkeys(joining), self.living)  # Not a copy, as there may be many.
         named = self.by_agent({key: flags[key] for key in flags if key != EVERYONE}, name)
         done = [agent for agent, flag in named.items() if as_flag(flag, f"{name}[{agent!r}]")]
         for agent in done:
