@@ -158,7 +158,7 @@ def algorithms() -> list[Row]:
 def scores() -> list[Row]:
     def racing(name: str, title: str, work: Work, peers=BASELINES) -> Row:
         work = work._replace(threads=2)
-        ours, *rivals = (Job(each, "train", work, patience=120) for each in (LONGREIN, *peers))
+        ours, *rivals = (Job(each, "train", work, patience=60) for each in (LONGREIN, *peers))
         return Row(name, title, "seconds", ours, rivals)
 
     dqn = Work(algorithm="dqn", tuned=True, score=SOLVED)

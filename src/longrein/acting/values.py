@@ -14,6 +14,7 @@ from longrein.errors import CallRefused
 from longrein.spaces.codec import as_numbers, refusal, shown
 
 REDUCERS = ("mean", "sum", "min", "max", "last", "hist")
+_IMMUTABLE = frozenset({float, int, bool, str, np.float32, np.float64, np.int64, np.bool_})
 LARGEST = float(np.finfo(np.float32).max)  # The learner and TensorBoard hold float32.
 
 
@@ -50,6 +51,8 @@ def as_name(value: Any, name: str, limits: Limits) -> str:
 
 def as_info(info: Any, limits: Limits) -> dict[str, Any]:
     """A copy, since simulators reuse their dicts and arrays."""
+    if type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values())):
+        return info.copy()
     if not isinstance(info, Mapping):
         raise refusal("info", "a dict", shown(info))
     copied: dict[str, Any] = _snapshot(info, 1, limits)
@@ -57,7 +60,7 @@ def as_info(info: Any, limits: Limits) -> dict[str, Any]:
 
 
 def _snapshot(value: Any, depth: int, limits: Limits) -> Any:
-    if isinstance(value, float | int | str):
+    if type(value) in _IMMUTABLE:
         return value
     if isinstance(value, np.ndarray):
         return value.copy()
@@ -84,11 +87,13 @@ class MetricNames:
         self._limits = limits
         self._names: set[str] = set()
         self._reducers: dict[str, str] = {}
+        self.plain: dict[str, str] = {}
+        """The reducers of those that take one number, for which any finite float will do."""
 
     def check(self, name: Any, value: Any, reducer: Any) -> tuple[str, Any]:
         """The name and the value: a float or, for a histogram, a list of floats."""
-        known = self._reducers.get(name) if type(name) is str else None
-        if known == reducer != "hist" and known and type(value) is float and abs(value) <= LARGEST:
+        known = self.plain.get(name) if type(name) is str else None
+        if known and known == reducer and type(value) is float and abs(value) <= LARGEST:
             return name, value
         if reducer not in REDUCERS:
             raise refusal(f"metric {name!r}", f"reduce to be one of {REDUCERS}", shown(reducer))
@@ -96,6 +101,8 @@ class MetricNames:
         if (known := self._reducers.setdefault(name, reducer)) != reducer:
             change = f"its reducer is {known!r} and cannot change to {reducer!r}"
             raise CallRefused(f"metric {name!r}: {change}")
+        if reducer != "hist":
+            self.plain[name] = reducer
         return name, value
 
     def check_reduced(self, name: Any, value: Any, histogram: bool) -> tuple[str, Any]:

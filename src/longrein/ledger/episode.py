@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from longrein.acting.cast import Cast, Infos
+from longrein.acting.cast import Cast
 from longrein.acting.roster import SOLE_AGENT
-from longrein.acting.values import LARGEST, as_flag, as_medium, as_name
+from longrein.acting.values import LARGEST, as_flag, as_info, as_medium, as_name
 from longrein.ledger.books import Book
-from longrein.ledger.meters import Meters
+from longrein.ledger.meters import Meters, Reading
 from longrein.ledger.records import EpisodeRecord, LifeRecord, Medium, Status, Step
 
 if TYPE_CHECKING:
@@ -81,25 +81,22 @@ class OpenEpisode:
         self.ledger.timesteps += 1
 
     def log_returns(self, reward: Any, info: Any = None, done: Any = None) -> None:
-        if not info and done is None and type(reward) is float and abs(reward) <= LARGEST:
+        if done is None and type(reward) is float and abs(reward) <= LARGEST:
             life = self._living.get(SOLE_AGENT) if self.cast.sole else None
             if life is not None and (info is None or type(info) is dict):
+                if info:
+                    info = as_info(info, self.ledger.limits)
+                    self._note_info(life, info, self._metrics_in(info))
                 self._credit(life, reward)
                 return
         rewards = self.cast.rewards(reward)
         infos = {} if info is None else self.cast.infos(info)
         ending = [] if done is None else self.cast.done(done, [*rewards, *infos])
-        metrics = self._metrics_in(infos) if self.ledger.from_info else []
+        metrics = list(map(self._metrics_in, infos.values()))
         for agent, amount in rewards.items():
             self._credit(self._living.get(agent) or self._join(agent), amount)
-        for agent, new in infos.items():
-            step = (self._living.get(agent) or self._join(agent)).pending
-            if step is not None:
-                step.info = step.info | new if step.info else new
-        for agent, name, value, reducer in metrics:
-            self._meters.add(name, value, reducer)
-            if not self.cast.sole:
-                self._meters_of(agent).add(name, value, reducer)
+        for (agent, new), found in zip(infos.items(), metrics):
+            self._note_info(self._living.get(agent) or self._join(agent), new, found)
         for agent in ending:
             self.cast.note_end(agent)
             self._end_life(agent, None, False, None)
@@ -108,7 +105,7 @@ class OpenEpisode:
         if agent is not None:
             agent = self.cast.agent(agent)
         name, value = self.ledger.metric_names.check(name, value, reduce)
-        (self._meters if agent is None else self._meters_of(agent)).add(name, value, reduce)
+        (self._meters if agent is None else self._meters_of(agent)).add([(name, value, reduce)])
 
     def log_media(self, name: Any, array: Any, agent: Any = None) -> None:
         limits = self.ledger.limits
@@ -236,14 +233,23 @@ class OpenEpisode:
         life.meters = life.meters or Meters()
         return life.meters
 
-    def _metrics_in(self, infos: Infos) -> list[tuple[str, str, Any, str]]:
-        check, found = self.ledger.metric_names.check, []
-        for agent, info in infos.items():
-            for key, reducer in self.ledger.from_info.items():
-                value = info[key] if key in info else _nested(info, key)
-                if value is not None:
-                    found.append((agent, *check(key, value, reducer), reducer))
+    def _metrics_in(self, info: dict[str, Any]) -> list[Reading]:
+        names, found = self.ledger.metric_names, []
+        for key, reducer in self.ledger.from_info.items():
+            value = info[key] if key in info else _nested(info, key)
+            if type(value) is float and names.plain.get(key) == reducer and abs(value) <= LARGEST:
+                found.append((key, value, reducer))
+            elif value is not None:
+                found.append((*names.check(key, value, reducer), reducer))
         return found
+
+    def _note_info(self, life: _Life, info: dict[str, Any], metrics: list[Reading]) -> None:
+        if (step := life.pending) is not None:
+            step.info = step.info | info if step.info else info
+        if metrics:
+            self._meters.add(metrics)
+            if not self.cast.sole:
+                self._meters_of(life.agent).add(metrics)
 
 
 def _latest_request(life: _Life) -> int:

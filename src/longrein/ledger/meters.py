@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+Reading = tuple[str, Any, str]
+"""A metric's name, a value and the reducer."""
+
 
 class Meters:
     """The metrics of one episode, or of one life."""
@@ -15,19 +18,20 @@ class Meters:
         self._counts: dict[str, int] = {}
         self._histograms: dict[str, list[float]] = {}
 
-    def add(self, name: str, value: Any, reducer: str) -> None:
-        values = self._values
-        if reducer == "mean":
-            values[name] = values.get(name, 0.0) + value
-            self._counts[name] = self._counts.get(name, 0) + 1
-        elif reducer == "hist":
-            self._histograms.setdefault(name, []).extend(value)
-        elif reducer == "last" or name not in values:
-            values[name] = value
-        elif reducer == "sum":
-            values[name] += value
-        else:
-            values[name] = (min if reducer == "min" else max)(values[name], value)
+    def add(self, readings: list[Reading]) -> None:
+        values, counts = self._values, self._counts
+        for name, value, reducer in readings:
+            if reducer == "mean":
+                values[name] = values.get(name, 0.0) + value
+                counts[name] = counts.get(name, 0) + 1
+            elif reducer == "hist":
+                self._histograms.setdefault(name, []).extend(value)
+            elif reducer == "last" or name not in values:
+                values[name] = value
+            elif reducer == "sum":
+                values[name] += value
+            else:
+                values[name] = (min if reducer == "min" else max)(values[name], value)
 
     def values(self) -> dict[str, float]:
         return {name: value / self._counts.get(name, 1) for name, value in self._values.items()}

@@ -88,7 +88,7 @@ class Episode:
         """As the client's: values logged under one name are reduced over the episode."""
         name, value = self._ledger.metric_names.check(name, value, reduce)
         key = None if agent is None else str(agent)
-        self._meters.setdefault(key, Meters()).add(name, value, reduce)
+        self._meters.setdefault(key, Meters()).add([(name, value, reduce)])
 
     def log_media(self, name: str, array: Any, agent: Any = None) -> None:
         """As the client's. Unlike `media[name] = …`, it keeps every array logged under a name."""
