@@ -14,19 +14,6 @@ from learning import check, main
 
 import longrein
 
-LANDED = 230
-"""A lander's run ends before its step limit once its last 20 training episodes average this."""
-
-
-def lander(env_id, steps, algorithm):
-    stop = {"steps": steps, "reward": LANDED}
-    return check(env_id, steps, 200, train=train_and_count, algorithm=algorithm, stop=stop)
-
-
-def train_and_count(settings, out, overrides):
-    steps = longrein.train(settings, out, overrides=overrides, quiet=True)["timesteps_total"]
-    print(f"[{steps:,} steps]", end=" ", flush=True)
-
 
 @cache
 def teacher(seed):
@@ -77,9 +64,9 @@ def imitation(name, solved, poor):
 DQN, SAC = {"name": "dqn"}, {"name": "sac"}
 CHECKS = {
     "dqn-cartpole": check("CartPole-v1", 50_000, 475, algorithm=DQN),
-    "dqn-lunar-lander": lander("LunarLander-v3", 300_000, DQN),
+    "dqn-lunar-lander": check("LunarLander-v3", 300_000, 200, algorithm=DQN),
     "sac-pendulum": check("Pendulum-v1", 10_000, -170, algorithm=SAC),
-    "sac-lunar-lander": lander("LunarLanderContinuous-v3", 150_000, SAC),
+    "sac-lunar-lander": check("LunarLanderContinuous-v3", 150_000, 200, algorithm=SAC),
     "bc": imitation("bc", solved=50, poor=0),
     "bc-mixed": imitation("bc", solved=5, poor=500),
     "marwil-mixed": imitation("marwil", solved=5, poor=500),
