@@ -1,6 +1,5 @@
 """Seeded mutations of sound inputs. Each must get a result, or a refusal that changes nothing."""
 
-import asyncio
 import copy
 import json
 import random
@@ -195,7 +194,7 @@ def fuzz_service(cases, seed, run):
     with serving(run, settings) as trainer:
         host = trainer._front.host
         talk = _talk(host.service, host.trials[0].collector.ledger, cases, random.Random(seed))
-        outcomes = asyncio.run_coroutine_threadsafe(talk, host.server._loop).result()
+        outcomes = host.server.submit(talk).result()
     assert books_balance(results(run)[-1])
     recorded = list(longrein.read_episodes(run))
     assert [e.length for e in recorded] == [int(row["length"]) for row in table(run, "episodes")]

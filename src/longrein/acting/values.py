@@ -87,13 +87,11 @@ class MetricNames:
         self._limits = limits
         self._names: set[str] = set()
         self._reducers: dict[str, str] = {}
-        self.plain: dict[str, str] = {}
-        """The reducers of those that take one number, for which any finite float will do."""
 
     def check(self, name: Any, value: Any, reducer: Any) -> tuple[str, Any]:
         """The name and the value: a float or, for a histogram, a list of floats."""
-        known = self.plain.get(name) if type(name) is str else None
-        if known and known == reducer and type(value) is float and abs(value) <= LARGEST:
+        known = self._reducers.get(name) if type(name) is str else None
+        if known == reducer != "hist" and known and type(value) is float and abs(value) <= LARGEST:
             return name, value
         if reducer not in REDUCERS:
             raise refusal(f"metric {name!r}", f"reduce to be one of {REDUCERS}", shown(reducer))
@@ -101,8 +99,6 @@ class MetricNames:
         if (known := self._reducers.setdefault(name, reducer)) != reducer:
             change = f"its reducer is {known!r} and cannot change to {reducer!r}"
             raise CallRefused(f"metric {name!r}: {change}")
-        if reducer != "hist":
-            self.plain[name] = reducer
         return name, value
 
     def check_reduced(self, name: Any, value: Any, histogram: bool) -> tuple[str, Any]:

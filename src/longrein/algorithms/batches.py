@@ -52,9 +52,8 @@ def shuffled_minibatches(
     minibatches = -(-sequences // places)
     dealt = np.tile(np.arange(minibatches * places), (passes, 1))
     rng.permuted(dealt[:, :sequences], axis=1, out=dealt[:, :sequences])
-    order = dealt.reshape(passes, places, minibatches, 1).swapaxes(1, 2) * length + np.arange(
-        length
-    )
+    starts = dealt.reshape(passes, places, minibatches, 1).swapaxes(1, 2) * length
+    order = starts + np.arange(length)
     return np.where(order < rows, order, -1).reshape(-1, width).astype(np.int32)
 
 

@@ -300,7 +300,7 @@ class PolicyClient:
     def flush(self) -> None:
         """Send the rewards and metrics that are waiting for the next request."""
         with self._lock, _until_finished:
-            for outbox in [*self._nodes.values(), self._outbox]:
+            for outbox in self._outboxes():
                 outbox.tell()
 
     def close(self) -> None:
@@ -309,10 +309,10 @@ class PolicyClient:
             if not self._closed:
                 self._closed = True
                 try:
-                    if not any(o.session.in_doubt for o in [*self._nodes.values(), self._outbox]):
+                    if not any(o.session.in_doubt for o in self._outboxes()):
                         self.flush()
                 finally:
-                    for outbox in [*self._nodes.values(), self._outbox]:
+                    for outbox in self._outboxes():
                         outbox.session.close()
 
     def _episode(self, episode_id: EpisodeId) -> _Episode:
@@ -349,6 +349,9 @@ class PolicyClient:
             self._past[episode_id] = (episode.assignment, lost)
         if len(self._past) > _REMEMBERED_ENDINGS and not lost:
             del self._past[next(iter(self._past))]
+
+    def _outboxes(self) -> list[Outbox]:
+        return [*self._nodes.values(), self._outbox]
 
     def _outbox_at(self, address: str) -> Outbox:
         key = (address, self._session.id)

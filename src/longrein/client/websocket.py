@@ -18,7 +18,7 @@ from websockets.uri import WebSocketURI
 from longrein.errors import ConnectionFailed, SettingsError
 from longrein.protocol.eagerness import Eagerness
 from longrein.protocol.keepalive import keep_alive
-from longrein.protocol.messages import PATH, Failure
+from longrein.protocol.messages import PATH, TOKEN_PATTERN, Failure
 
 _SCHEMES = {"http": False, "ws": False, "https": True, "wss": True}
 _READ_BYTES = 2**16
@@ -102,7 +102,7 @@ class WebSocket:
     def _shake_hands(self, token: str | None) -> None:
         request = self._protocol.connect()
         if token:
-            if not re.fullmatch("[!-~]+", token):
+            if not re.fullmatch(TOKEN_PATTERN, token):
                 raise SettingsError("token: expected printable ASCII with no spaces")
             request.headers["Authorization"] = f"Bearer {token}"
         self._protocol.send_request(request)

@@ -234,13 +234,12 @@ class OpenEpisode:
         return life.meters
 
     def _metrics_in(self, info: dict[str, Any]) -> list[Reading]:
-        names, found = self.ledger.metric_names, []
+        check, found = self.ledger.metric_names.check, []
         for key, reducer in self.ledger.from_info.items():
             value = info[key] if key in info else _nested(info, key)
-            if type(value) is float and names.plain.get(key) == reducer and abs(value) <= LARGEST:
-                found.append((key, value, reducer))
-            elif value is not None:
-                found.append((*names.check(key, value, reducer), reducer))
+            if value is not None:
+                name, value = check(key, value, reducer)
+                found.append((name, value, reducer))
         return found
 
     def _note_info(self, life: _Life, info: dict[str, Any], metrics: list[Reading]) -> None:

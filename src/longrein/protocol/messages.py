@@ -13,6 +13,7 @@ import msgspec
 VERSION = 1
 PATH = "/v1"
 DEFAULT_PORT = 9900
+TOKEN_PATTERN = "^[!-~]+$"  # Printable ASCII with no spaces, which a header can carry.
 
 Id = str | int
 ErrorCode = Literal[

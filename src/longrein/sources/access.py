@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from longrein.errors import SettingsError
+from longrein.protocol.messages import TOKEN_PATTERN
 from longrein.sources.settings import ServerSettings
 
 _BACKLOG = 4096
@@ -58,7 +59,7 @@ class Access:
 
 def _token_from_environment() -> str | None:
     token = os.environ.get("LONGREIN_TOKEN", "").strip()
-    if not re.fullmatch(r"[!-~]*", token):
+    if token and not re.fullmatch(TOKEN_PATTERN, token):
         raise SettingsError("LONGREIN_TOKEN: expected printable ASCII with no spaces")
     return token or None
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from longrein.loading import load_object
-from longrein.protocol.messages import DEFAULT_PORT
+from longrein.protocol.messages import DEFAULT_PORT, TOKEN_PATTERN
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=100_000)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
@@ -30,7 +30,7 @@ class ServerSettings(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     """How long a plain HTTP session may be silent before its episodes are abandoned."""
     realtime: bool = False
     """Answer even when the learner is behind, and drop those steps, instead of waiting."""
-    token: Annotated[str, msgspec.Meta(pattern=r"^[!-~]+$")] | None = None
+    token: Annotated[str, msgspec.Meta(pattern=TOKEN_PATTERN)] | None = None
     """The secret that clients must show. Unset, LONGREIN_TOKEN is used; beyond loopback, one is
     made. It is kept only in the run's token.txt."""
     certificate: str | None = None

@@ -226,10 +226,8 @@ class Simulators:
         for session in self._sessions.by_id.values():
             silence = now - session.heard
             if session.sockets or (session.leased and silence < settings.wait_seconds):
-                connected, occupied = (
-                    True,
-                    occupied or bool(session.seats or session.seated_elsewhere),
-                )
+                connected = True
+                occupied |= bool(session.seats or session.seated_elsewhere)
                 self._entangled |= 0 < len(_seats_of(session, guest)) < len(session.seats)
             elif not session.leased and silence > _RECONNECT_SECONDS:
                 # The learner is waiting, so this is sooner than server.abandon_after_seconds.
